@@ -1,0 +1,2 @@
+# Dynamo and AOTAutograd, with the eager kernels.
+name: aot_eager

@@ -1,0 +1,2 @@
+# Dynamo alone: the captured graph runs as it is.
+name: eager

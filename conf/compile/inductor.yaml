@@ -1,0 +1,2 @@
+# Dynamo, AOTAutograd and generated kernels.
+name: inductor

@@ -1,0 +1,2 @@
+# No compiled arm.
+name: none

@@ -1,0 +1,39 @@
+# Every key is described in docs/configuration.md.
+defaults:
+  - model: llama
+  - parallel: fsdp
+  - compile: inductor
+  - _self_
+
+size: full
+task: train
+device: auto
+precision: auto
+recipe: stock
+
+batch_size: null # per rank and micro-step; null takes the model's own
+seq_len: null # null takes the model's own
+grad_accum: 1
+checkpointing: none
+optimizer: adamw
+learning_rate: 1.0e-4
+data: synthetic
+
+steps: 10 # timed steps for each arm
+warmup: 1
+seed: 0
+timeout: 600 # seconds without progress
+profile: false
+
+accuracy: true
+reference_memory: null # what the check may use on each rank, such as 20GiB; null takes what is free
+
+output_dir: null # null makes a new folder under outputs/
+
+wandb:
+  mode: auto
+  project: null # null takes WANDB_PROJECT, else "distbench"
+  entity: null
+  group: null
+  name: null
+  tags: []

@@ -1,0 +1,5 @@
+# Any causal, masked or sequence-to-sequence model of transformers: set model.hub to a hub id or a folder.
+name: hf
+wrap: auto
+batch_size: 1
+seq_len: 128

@@ -1,0 +1,19 @@
+# T5-small.
+name: t5
+architecture: T5ForConditionalGeneration
+kind: seq2seq_lm
+wrap: [T5Block]
+batch_size: 1
+seq_len: 128
+config:
+  vocab_size: 32128
+  d_model: 512
+  d_kv: 64
+  d_ff: 2048
+  num_layers: 6
+  num_heads: 8
+  decoder_start_token_id: 0
+tiny:
+  batch_size: 2
+  seq_len: 32
+  config: {vocab_size: 512, d_model: 64, d_kv: 16, d_ff: 128, num_layers: 2, num_heads: 4}

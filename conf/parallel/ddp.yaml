@@ -1,0 +1,2 @@
+# A whole copy on each rank; gradients are averaged.
+name: ddp

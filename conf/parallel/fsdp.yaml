@@ -1,0 +1,2 @@
+# FSDP2: parameters, gradients and optimizer state are split over all ranks.
+name: fsdp

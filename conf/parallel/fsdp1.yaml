@@ -1,0 +1,2 @@
+# The flat-parameter FullyShardedDataParallel, with use_orig_params.
+name: fsdp1

@@ -1,0 +1,2 @@
+# A whole copy on each rank, and no communication.
+name: none

@@ -1,0 +1,42 @@
+"""The `distbench` command. Each subcommand is a module with `main(arguments) -> exit code`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+from distbench import __version__
+from distbench.errors import EXIT_BAD_INPUT, EXIT_GOOD, BadInput, unknown
+from distbench.results.secrets import redact
+from distbench.results.table import plain
+
+# Modules are imported on demand, so that the commands that need no torch start at once.
+COMMANDS = {
+    "models": ("distbench.models.catalogue", "list the catalogue"),
+}
+
+
+def _usage() -> str:
+    listed = "\n".join(f"  {name:<10} {summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        f"usage: distbench COMMAND [--help] ...\n\ncommands:\n{listed}\n\n"
+        "One benchmark: torchrun [--nproc-per-node N] -m distbench KEY=VALUE ...\n"
+        "Its keys:      python -m distbench --help"
+    )
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if name in ("--help", "-h", "--version"):
+        print(f"distbench {__version__}" if name == "--version" else _usage())
+        return EXIT_GOOD
+    try:
+        if name not in COMMANDS:
+            raise unknown("command", name, COMMANDS)
+        return importlib.import_module(COMMANDS[name][0]).main(rest)
+    except BadInput as error:
+        print(f"distbench: {plain(redact(str(error)))}", file=sys.stderr)
+        return EXIT_BAD_INPUT
+
+
+if __name__ == "__main__":
+    sys.exit(main())

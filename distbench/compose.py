@@ -1,0 +1,167 @@
+"""From a command line to a Config. The only module that knows Hydra."""
+
+import os
+import re
+import tempfile
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from hydra import compose, initialize_config_dir
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from distbench.config import Config, known_keys, parse_config, unknown_key
+from distbench.errors import BadInput, first_line, unknown
+from distbench.textfile import read_text
+
+GROUPS = ("model", "parallel", "compile")
+# Paths and names hold spaces, brackets and accents, which Hydra's grammar would refuse or reinterpret.
+TEXT_KEYS = ("data", "output_dir", "model.hub", "wandb.project", "wandb.entity", "wandb.group", "wandb.name")
+MAX_YAML_CHARACTERS = 1_000_000
+MAX_YAML_FILES = 1000
+
+
+def conf_dir() -> Path:
+    """conf/ lies inside the package in a wheel, and beside it in a checkout."""
+    package = Path(__file__).resolve().parent
+    return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
+
+
+def choices(group: str, *more_dirs: Path) -> list[str]:
+    return sorted(path.stem for root in (conf_dir(), *more_dirs) for path in (root / group).glob("*.yaml"))
+
+
+def load_config(
+    overrides: Sequence[str] = (), config_dir: str | None = None, config_name: str = "config"
+) -> Config:
+    """Composes conf/, the user's folder and KEY=VALUE overrides. Raises BadInput if they cannot work."""
+    with _clean_copy(config_dir) as user_dir:
+        selections, values = _split(overrides, user_dir)
+        try:
+            composed = _compose(selections, user_dir, re.sub(r"\.ya?ml$", "", config_name))
+            _apply_size(composed, values.get("size", composed.get("size")))
+            for key, value in values.items():
+                OmegaConf.update(composed, key, value, merge=key == "model.config", force_add=True)
+            plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise BadInput(first_line(error)) from None
+    for key in ("batch_size", "seq_len"):
+        of_model = plain["model"].pop(key, None)
+        if plain.get(key) is None:
+            plain[key] = of_model
+    return parse_config(plain)
+
+
+@cache
+def _parser() -> OverridesParser:
+    return OverridesParser.create()
+
+
+def _split(overrides: Sequence[str], user_dir: Path) -> tuple[list[str], dict[str, Any]]:
+    """Parts the choices of YAML files from the values, which must win over size=tiny and need no `+`."""
+    selections: dict[str, str] = {}
+    values: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        key = key.lstrip("+")
+        if not equals or not key:
+            raise BadInput(f"{override!r} is not KEY=VALUE")
+        if not text:
+            raise BadInput(f"{key}= has no value")
+        if key == "compile" and text not in choices(key, user_dir):
+            values["compile.name"] = _value(key, text)  # any back end that dynamo knows; checked there
+        elif key in GROUPS or (key.isidentifier() and (user_dir / key).is_dir()):
+            if (name := str(_value(key, text))) not in choices(key, user_dir):
+                raise unknown(key, name, choices(key, user_dir))
+            selections[key] = f"{key}={name}" if key in GROUPS else override
+            values.pop(f"{key}.name", None)
+        elif key in known_keys() or key.startswith("model.config."):
+            values[key] = _value(key, text)
+        else:
+            raise unknown_key(key)
+    return list(selections.values()), values
+
+
+def _value(key: str, text: str) -> Any:
+    if key in TEXT_KEYS and text[0] not in "'\"" and text != "null":
+        return text
+    try:
+        parsed = _parser().parse_override(f"value={text}")
+    except HydraException:
+        raise BadInput(f"cannot read the value in {key}={text}; put it in quotes") from None
+    if parsed.is_sweep_override():
+        raise BadInput(f"{key}={text} is a sweep: use `distbench sweep`, or write a list as [A,B]")
+    return parsed.value()
+
+
+def _compose(selections: list[str], user_dir: Path, config_name: str) -> DictConfig:
+    primaries = {path.stem: root for root in (conf_dir(), user_dir) for path in root.glob("*.yaml")}
+    if config_name not in primaries:
+        raise unknown("--config-name", config_name, primaries)
+    search = ",".join(f"'file://{root}'" for root in (conf_dir(), user_dir))
+    with warnings.catch_warnings(), initialize_config_dir(str(primaries[config_name]), version_base="1.3"):
+        warnings.simplefilter("ignore")  # Hydra's advice on the order of a defaults list
+        composed = compose(config_name, [*selections, f"hydra.searchpath=[{search}]"])
+    OmegaConf.set_struct(composed, False)
+    if not isinstance(composed.get("model"), DictConfig):
+        raise BadInput(f"{config_name}.yaml chooses no model; begin it with `defaults: [config, _self_]`")
+    return composed
+
+
+def _apply_size(composed: DictConfig, size: object) -> None:
+    tiny = composed.model.pop("tiny", None)
+    if size == "tiny":
+        if tiny is None:
+            raise BadInput(f"model={composed.model.get('name')} has no tiny variant; use model.config.*")
+        composed.model = OmegaConf.merge(composed.model, tiny)
+
+
+@contextmanager
+def _clean_copy(config_dir: str | None) -> Iterator[Path]:
+    """The user's YAML files as plain UTF-8, which is all that Hydra reads."""
+    with tempfile.TemporaryDirectory(prefix="distbench-conf-") as scratch:
+        if config_dir is not None:
+            source = Path(config_dir).expanduser()
+            if not source.is_dir():
+                raise BadInput(f"--config-dir {config_dir} is not a folder")
+            found = [
+                p for pattern in ("*.yaml", "*.yml", "*/*.yaml", "*/*.yml") for p in source.glob(pattern)
+            ]
+            found = [
+                p for p in found if not any(part.startswith(".") for part in p.relative_to(source).parts)
+            ]
+            if len(found) > MAX_YAML_FILES:
+                raise BadInput(f"--config-dir {config_dir} holds more than {MAX_YAML_FILES} YAML files")
+            if source.resolve() != conf_dir():
+                for path in found:
+                    _copy_yaml(path, path.relative_to(source).with_suffix(".yaml"), Path(scratch))
+        yield Path(scratch)
+
+
+def _copy_yaml(path: Path, relative: Path, scratch: Path) -> None:
+    if (conf_dir() / relative).exists():
+        raise BadInput(f"{path} has the name of a built-in file, which would hide it; rename it")
+    text = read_text(path, MAX_YAML_CHARACTERS)
+    try:
+        content = yaml.safe_load(text)
+        OmegaConf.create(text)  # refuses a key that stands twice
+    except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f" line {mark.line + 1}" if mark else ""
+        raise BadInput(f"{path}{where}: {getattr(error, 'problem', None) or first_line(error)}") from None
+    if relative.parent.name == "model":
+        if not isinstance(content, dict):
+            raise BadInput(f"{path} must hold keys and values")
+        if "name" not in content and "@package" not in text:
+            # Otherwise a file that extends `llama` would file its results under that name.
+            text = yaml.safe_dump({**content, "name": path.stem}, sort_keys=False)
+    target = scratch / relative
+    os.makedirs(target.parent, exist_ok=True)
+    target.write_text(text, encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Running a benchmark as a job that always ends with a result."""

@@ -1,0 +1,70 @@
+"""The two halves of MFU: the FLOPs of a step, and the device's peak."""
+
+import re
+import time
+
+import torch
+
+from distbench.measure.counting import OpCounter
+from distbench.measure.steps import Stepper
+from distbench.results.record import Peak
+from distbench.runtime.ranks import Ranks
+
+# Dense TFLOP/s from the makers' data sheets: (bf16 and fp16, fp32 without TF32). The first match wins,
+# and whole words must match, since A10, H20 and B200 are parts of other names.
+_DATASHEET_TFLOPS = (
+    (r"A100", 312, 19.5),
+    (r"H100 PCIe", 756, 51),
+    (r"H100 NVL|H200 NVL", 835, 60),
+    (r"H100 (80GB HBM3|SXM\d?)|H100$|H200", 989, 67),
+    (r"GB200", 2500, None),
+    (r"B200", 2250, None),
+    (r"MI300X", 1300, 163.4),
+)
+_PROBE_SIZE = 1024
+_PROBE_SECONDS = 0.4
+
+
+def count_step(stepper: Stepper, length: int) -> OpCounter:
+    """Counts one eager step of this rank."""
+    counter = OpCounter()
+    batches = stepper.next_batches(length)
+    stepper.job.step("eager")
+    with stepper.compiler.arm("eager"):
+        stepper.task.step(batches, counter.watch)
+    return counter
+
+
+def datasheet_flops(device_name: str, dtype: torch.dtype) -> float | None:
+    if "MIG" in device_name.split():  # a slice of the card
+        return None
+    for pattern, half, single in _DATASHEET_TFLOPS:
+        if re.search(rf"\b({pattern})\b", device_name.replace("-", " ")):
+            tflops = single if dtype == torch.float32 else half
+            return tflops and tflops * 1e12
+    return None
+
+
+def find_peak(ranks: Ranks, dtype: torch.dtype) -> Peak | None:
+    if ranks.device.type == "cpu":
+        return Peak(sum(ranks.gather(_measured_flops(ranks, dtype))), "measured")
+    tf32 = dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
+    known = ranks.device.type == "cuda" and not tf32
+    rates = ranks.gather(datasheet_flops(torch.cuda.get_device_name(ranks.device), dtype) if known else None)
+    return Peak(sum(rate or 0 for rate in rates), "datasheet") if all(rates) else None
+
+
+def _measured_flops(ranks: Ranks, dtype: torch.dtype) -> float:
+    """The best rate of a square product, with all ranks at work so that they share cores as in a step."""
+    ranks.line_up()
+    best, size, deadline = 0.0, 128, time.perf_counter() + _PROBE_SECONDS
+    while time.perf_counter() < deadline:
+        matrix = torch.ones(size, size, dtype=dtype)
+        start = time.perf_counter()
+        torch.nn.functional.linear(matrix, matrix)
+        elapsed = time.perf_counter() - start
+        best = max(best, 2 * size**3 / elapsed)
+        # Half precision without hardware support is too slow for large matrices.
+        if size < _PROBE_SIZE and elapsed < _PROBE_SECONDS / 32:
+            size *= 2
+    return best

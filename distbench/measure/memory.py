@@ -1,0 +1,108 @@
+"""The peak of tensor bytes over one step in steady state."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from distbench.measure.steps import Stepper
+from distbench.measure.tracing import quiet_profiler
+from distbench.results.record import Arm, Sharding
+from distbench.runtime.compiler import uses_cuda_graphs
+from distbench.runtime.parallel import local_bytes
+
+
+@dataclass(frozen=True)
+class Usage:
+    peak: int | None
+    reserved: int | None = None
+    retries: int | None = None
+
+
+def measure_memory(stepper: Stepper, name: str, arm: Arm) -> None:
+    """Call it after the arm's warm-up, so that the optimizer's state exists."""
+    device, batches = stepper.ranks.device, stepper.next_batches()
+
+    def step() -> None:
+        stepper.job.step(name)
+        with stepper.compiler.arm(name):
+            stepper.task.step(batches)
+
+    gc.collect()
+    if device.type == "cpu":
+        usage = Usage(resident_bytes() + _ddp_buckets(stepper.task.model) + transient_peak(step))
+    elif device.type == "mps":
+        usage = Usage(None)  # its allocator keeps no peak
+    else:
+        usage = _accelerator_usage(
+            step, name == "compiled" and uses_cuda_graphs(stepper.compiler.settings, device)
+        )
+    by_rank = stepper.ranks.gather((usage, stepper.task.state_bytes()))
+    for figures, (usage, _) in zip(arm.ranks, by_rank, strict=True):
+        figures.peak_memory_bytes = usage.peak
+        figures.reserved_memory_bytes = usage.reserved
+        figures.alloc_retries = usage.retries
+    worst, state = max(by_rank, key=lambda entry: entry[0].peak or 0)
+    arm.peak_memory_bytes = worst.peak
+    if worst.reserved is not None:
+        arm.reserved_memory_bytes = max(usage.reserved or 0 for usage, _ in by_rank)
+        arm.alloc_retries = max(usage.retries or 0 for usage, _ in by_rank)
+    if worst.peak is not None and not stepper.workload.config.parallel.cpu_offload:
+        arm.memory_breakdown = {**state, "other": max(0, worst.peak - sum(state.values()))}
+
+
+def sharding_ratio(stepper: Stepper, sharding: Sharding) -> float:
+    held = stepper.ranks.gather(sum(stepper.task.state_bytes().values()))
+    replicas = sharding.world_size // (sharding.mesh[-1] if sharding.mesh else 1)
+    return sum(held) / replicas / max(held)
+
+
+def resident_bytes() -> int:
+    """All CPU tensors that Python holds, each storage once. A forgotten copy of the model would show."""
+    storages, opaque = {}, 0
+    for item in gc.get_objects():
+        # By exact type: subclasses are fake tensors, or wrap plain ones that this loop also meets.
+        if type(item) in (Tensor, nn.Parameter) and item.device.type == "cpu":
+            if item.layout == torch.strided:
+                storage = item.untyped_storage()
+                storages[storage._cdata] = storage.nbytes()
+            elif item.is_mkldnn:  # the packed weights of compile.freezing
+                opaque += item.numel() * item.element_size()
+    return sum(storages.values()) + opaque
+
+
+def _ddp_buckets(model: nn.Module) -> int:
+    """They live in C++, out of the collector's sight, and hold one copy of the gradients."""
+    if not isinstance(model, DistributedDataParallel):
+        return 0
+    return local_bytes(parameter for parameter in model.parameters() if parameter.requires_grad)
+
+
+def transient_peak(run: Callable[[], object]) -> int:
+    """How far `run` raises the bytes that the CPU allocator has handed out, compiled code included."""
+    with quiet_profiler(profile_memory=True) as profiler:
+        run()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    level = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        level += event.nbytes()
+        peak = max(peak, level)
+    return peak
+
+
+def _accelerator_usage(step: Callable[[], None], cuda_graphs: bool) -> Usage:
+    torch.accelerator.empty_cache()  # or `reserved` would count what the other arm left behind
+    torch.accelerator.reset_peak_memory_stats()
+    retries = torch.accelerator.memory_stats().get("num_alloc_retries", 0)
+    step()
+    torch.accelerator.synchronize()
+    peak = torch.accelerator.max_memory_allocated()
+    if cuda_graphs:
+        # A replayed graph works inside its private pool without asking the allocator.
+        pools = [s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) != (0, 0)]
+        peak += sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
+    retries = torch.accelerator.memory_stats().get("num_alloc_retries", 0) - retries
+    return Usage(peak, torch.accelerator.max_memory_reserved(), retries)

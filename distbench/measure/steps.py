@@ -1,0 +1,97 @@
+"""Runs and times single steps, and warms an arm up."""
+
+import gc
+import time
+from dataclasses import dataclass
+
+from distbench.errors import InvalidRun
+from distbench.jobs.job import Job
+from distbench.models.batches import Batch
+from distbench.runtime.compiler import Compiler, uses_cuda_graphs
+from distbench.runtime.ranks import Ranks
+from distbench.tasks import Task
+from distbench.workload import Workload
+
+_MOST_EXTRA_WARMUPS = 3  # for guards that settle late; a model that needs more recompiles for ever
+_MOST_SCALE_HALVINGS = 24
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One step on one rank."""
+
+    ms: float
+    loss: float | None
+    compiled_calls: int
+    new_graphs: int
+    skipped: bool  # the loss scaler dropped the update
+
+
+@dataclass
+class Stepper:
+    task: Task
+    workload: Workload
+    ranks: Ranks
+    compiler: Compiler
+    job: Job
+    drawn: int = 0
+
+    def next_batches(self, length: int | None = None) -> list[Batch]:
+        self.drawn += 1
+        return self.workload.step_batches(self.drawn - 1, self.ranks.rank, length)
+
+    def time(self, arm: str, batches: list[Batch]) -> list[Sample]:
+        """Runs one step, and returns every rank's sample."""
+        compiler, scale = self.compiler, self.task.loss_scale()
+        calls, graphs = compiler.calls, compiler.graphs
+        self.job.step(arm)
+        with compiler.arm(arm):
+            gc.disable()
+            try:
+                self.ranks.line_up()
+                start = time.perf_counter()
+                loss = self.task.step(batches)
+                self.ranks.synchronize()
+                elapsed = time.perf_counter() - start
+            finally:
+                gc.enable()
+        sample = Sample(
+            ms=1000 * elapsed,
+            loss=None if loss is None else loss.item(),
+            compiled_calls=compiler.calls - calls,
+            new_graphs=compiler.graphs - graphs,
+            skipped=self.task.loss_scale() < scale,
+        )
+        return self.ranks.gather(sample)
+
+    def warm_up(self, arm: str, steps: int) -> float:
+        """Runs until nothing compiles any more, and returns the seconds that compiling added."""
+        rounds = [self._round(arm)]
+        for _ in range(_MOST_SCALE_HALVINGS):
+            if not any(sample.skipped for samples in rounds[-1] for sample in samples):
+                break
+            rounds.append(self._round(arm))
+        else:
+            raise InvalidRun(
+                "gradients are not finite in fp16 at any loss scale, so no update would be timed"
+            )
+        # CUDA graphs are recorded on the second run and replayed from the third.
+        least = max(steps, 3 if uses_cuda_graphs(self.compiler.settings, self.ranks.device) else 1)
+        most = len(rounds) + least + _MOST_EXTRA_WARMUPS
+        while len(rounds) < least or (_compiled_anew(rounds[-1]) and len(rounds) < most):
+            rounds.append(self._round(arm))
+        if _compiled_anew(rounds[-1]):
+            raise InvalidRun("the model recompiles on every step; TORCH_LOGS=recompiles shows why")
+        steady = _seconds(rounds[-1])
+        return sum(max(0.0, _seconds(samples) - steady) for samples in rounds if _compiled_anew(samples))
+
+    def _round(self, arm: str) -> list[list[Sample]]:
+        return [self.time(arm, self.next_batches(length)) for length in self.workload.lengths]
+
+
+def _compiled_anew(steps: list[list[Sample]]) -> bool:
+    return any(sample.new_graphs for samples in steps for sample in samples)
+
+
+def _seconds(steps: list[list[Sample]]) -> float:
+    return sum(max(sample.ms for sample in samples) for samples in steps) / 1000

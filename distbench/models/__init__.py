@@ -1,0 +1,1 @@
+"""Building models, filling their weights and making their batches."""

@@ -1,0 +1,232 @@
+"""Blueprints for the models of transformers: by class name, or from a hub id or folder."""
+
+import copy
+import inspect
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers.models.auto import modeling_auto
+from transformers.utils import cached_file
+
+from distbench.config import ModelConfig
+from distbench.errors import BadInput, first_line, is_out_of_memory, unknown
+from distbench.models.blueprint import Blueprint
+from distbench.textfile import read_text
+
+# In the order of preference for a config that names no architecture and has several heads.
+_HEADS = {
+    "seq2seq_lm": ("AutoModelForSeq2SeqLM", modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES),
+    "speech_seq2seq": ("AutoModelForSpeechSeq2Seq", modeling_auto.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING_NAMES),
+    "masked_lm": ("AutoModelForMaskedLM", modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
+    "causal_lm": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+}
+# Keys that configs take without declaring them.
+_UNDECLARED_KEYS = ("attn_implementation", "experts_implementation", "decoder_start_token_id")
+_MAX_JSON_CHARACTERS = 64_000_000
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+
+def from_architecture(model: ModelConfig) -> Blueprint:
+    assert model.architecture
+    model_class = getattr(transformers, model.architecture, None)
+    if getattr(model_class, "config_class", None) is None:
+        raise unknown("model.architecture", model.architecture, dir(transformers))
+    assert model_class is not None
+    config, changes = _make_config(model_class.config_class, {}, model.config)
+    return Blueprint(partial(_construct, model_class, config), model.kind, changes)
+
+
+def from_hub(model: ModelConfig) -> Blueprint:
+    assert model.hub
+    source = _source(model.hub)
+    remote = {"trust_remote_code": model.trust_remote_code}
+    with _loading(model.hub):
+        stored = _read_json(cached_file(source, "config.json"))
+        if "auto_map" in stored and model.trust_remote_code:
+            config_class = type(transformers.AutoConfig.from_pretrained(source, **remote))
+        elif stored.get("model_type") in transformers.CONFIG_MAPPING:
+            config_class = transformers.CONFIG_MAPPING[stored["model_type"]]
+        elif "auto_map" in stored:
+            raise BadInput(
+                f"{model.hub} runs its own code; if you trust it, add model.trust_remote_code=true"
+            )
+        else:
+            raise unknown(
+                "model_type in config.json", str(stored.get("model_type")), transformers.CONFIG_MAPPING
+            )
+        if model.pretrained and stored.get("quantization_config"):
+            raise BadInput(f"{model.hub} is quantised; use model.pretrained=false or an unquantised copy")
+        config, changes = _make_config(config_class, stored, model.config)
+        config.name_or_path = source
+        kind = model.kind or _kind(config)
+        if kind not in _HEADS:
+            raise unknown("model.kind for a hub model", kind, _HEADS)
+        auto = getattr(transformers, _HEADS[kind][0])
+        construct = partial(_construct, partial(auto.from_config, dtype=torch.float32, **remote), config)
+        if not model.pretrained:
+            return Blueprint(construct, kind, changes)
+        load_whole = partial(_load_whole, auto, source, config, remote)
+        return Blueprint(construct, kind, changes, _safetensors_files(source), load_whole)
+
+
+def load_tokenizer(model: ModelConfig) -> Any:
+    assert model.hub
+    with _loading(f"the tokenizer of {model.hub}"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            _source(model.hub), trust_remote_code=model.trust_remote_code
+        )
+    # For a folder without tokenizer files, transformers makes one that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
+        raise BadInput(f"{model.hub} has no tokenizer files, so data must be synthetic")
+    return tokenizer
+
+
+def _source(hub: str) -> str:
+    folder = Path(hub).expanduser()
+    if folder.is_dir() and not (folder / "config.json").is_file():
+        raise BadInput(f"model.hub={hub} is a folder without config.json")
+    if not folder.is_dir() and (hub.startswith((".", "/", "~")) or folder.is_file()):
+        raise BadInput(f"model.hub={hub} is not a folder")
+    return str(folder)
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        raise BadInput(f"cannot load {what}: {first_line(error)}") from error
+
+
+def _read_json(path: str) -> dict[str, Any]:
+    content = json.loads(read_text(Path(path), _MAX_JSON_CHARACTERS), object_hook=_decode_float)
+    if not isinstance(content, dict):
+        raise BadInput(f"{path} must hold a JSON object")
+    return content
+
+
+def _decode_float(entry: dict[str, Any]) -> Any:
+    """transformers stores infinity as {"__float__": "Infinity"}."""
+    return float(entry["__float__"]) if entry.keys() == {"__float__"} else entry
+
+
+def _make_config(
+    config_class: Any, stored: dict[str, Any], overrides: dict[str, Any]
+) -> tuple[Any, list[str]]:
+    """Overrides go in before construction, so that what a config derives from them follows."""
+    values = copy.deepcopy(stored)
+    _override(config_class, values, overrides, "model.config")
+    try:
+        config = config_class(**values)
+    except Exception as error:  # validation errors of transformers share no narrower base
+        raise BadInput(f"{config_class.__name__} refuses its settings: {_last_line(error)}") from error
+    return config, _steady(config)
+
+
+def _override(config_class: Any, values: dict[str, Any], overrides: dict[str, Any], where: str) -> None:
+    known = {*inspect.signature(config_class).parameters, *config_class.attribute_map, *values}
+    known = (known - {"kwargs"}) | set(_UNDECLARED_KEYS)
+    if "rope_parameters" in known:
+        known.add("rope_theta")
+    for key, value in overrides.items():
+        if key not in known:
+            raise unknown(f"key of {config_class.__name__}: {where}", key, known, most=0)
+        key = config_class.attribute_map.get(key, key)
+        part_class = config_class.sub_configs.get(key)
+        if hasattr(part_class, "attribute_map") and isinstance(value, dict):
+            _override(part_class, values.setdefault(key, {}), value, f"{where}.{key}")
+        elif isinstance(value, dict) and isinstance(values.get(key), dict):
+            values[key].update(value)
+        elif key == "rope_theta" and values.get("rope_parameters"):
+            values["rope_parameters"][key] = value
+        else:
+            values[key] = value
+    # A saved config lists one type for each layer, and refuses a list of another length.
+    depth = values.get("num_hidden_layers")
+    for key in ("layer_types", "mlp_layer_types"):
+        if isinstance(depth, int) and values.get(key) and key not in overrides:
+            values[key] = (values[key] * depth)[:depth]
+
+
+def _steady(config: Any, prefix: str = "") -> list[str]:
+    """Switches off what has no place in a timed step, and says so."""
+    changes = []
+    for key, value in list(vars(config).items()):
+        if isinstance(value, transformers.PreTrainedConfig):
+            changes += _steady(value, f"{prefix}{key}.")
+        elif "layerdrop" in key.replace("_", "") and value:
+            setattr(config, key, 0.0)
+            changes.append(f"{prefix}{key} {value} -> 0: ranks that skip different layers would hang")
+        elif key == "use_cache" and value:
+            config.use_cache = False
+            changes.append(f"{prefix}use_cache off: only generation reads the KV cache")
+    config.return_dict = True
+    return changes
+
+
+def _kind(config: Any) -> str:
+    offered = [kind for kind, (auto, names) in _HEADS.items() if _has_head(config, auto, names)]
+    if not offered:
+        raise BadInput(f"transformers has no causal, masked or sequence-to-sequence {config.model_type}")
+    for kind in offered:
+        # BART's one class stands under two heads, and the first is the one that it was trained with.
+        if _HEADS[kind][1].get(config.model_type) in (config.architectures or ()):
+            return kind
+    if getattr(config, "is_decoder", False) and not config.is_encoder_decoder and "causal_lm" in offered:
+        return "causal_lm"
+    return offered[0]
+
+
+def _has_head(config: Any, auto: str, names: dict[str, str]) -> bool:
+    return config.model_type in names or auto in (getattr(config, "auto_map", None) or ())
+
+
+def _construct(make: Callable[[Any], nn.Module], config: Any) -> nn.Module:
+    try:
+        return make(copy.deepcopy(config))
+    except (ValueError, TypeError, KeyError, AssertionError, ZeroDivisionError, ImportError) as error:
+        raise BadInput(f"cannot build {config.model_type} from its config: {first_line(error)}") from error
+
+
+def _last_line(error: Exception) -> str:
+    return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]
+
+
+def _safetensors_files(source: str) -> list[Path]:
+    for name in ("model.safetensors", "model.safetensors.index.json"):
+        try:
+            found = cached_file(source, name)
+        except OSError:
+            continue
+        if found and name.endswith(".json"):
+            parts = sorted(set(_read_json(found)["weight_map"].values()))
+            return [Path(cached_file(source, part)) for part in parts]
+        if found:
+            return [Path(found)]
+    return []
+
+
+def _load_whole(auto: Any, source: str, config: Any, remote: dict[str, bool]) -> nn.Module:
+    try:
+        model, report = auto.from_pretrained(
+            source, config=copy.deepcopy(config), dtype=torch.float32, output_loading_info=True, **remote
+        )
+    except Exception as error:  # safetensors and torch raise their own types for a damaged file
+        if is_out_of_memory(error):
+            raise
+        raise BadInput(f"cannot load the weights of {source}: {first_line(error)}") from error
+    if missing := sorted(report["missing_keys"]):
+        raise BadInput(
+            f"{source} has no weights for {missing[0]} ({len(missing)} tensors in all), "
+            "so the model would not be pretrained; use model.pretrained=false"
+        )
+    return model

@@ -1,0 +1,209 @@
+"""Builds a model with its parameters on the meta device, and supplies their values piece by piece.
+
+Random weights come from the model's own constructor, which is run once for each slice of the
+parameters while all others stay on the meta device. So every library keeps its own initialisation,
+buffers such as RoPE frequencies are real, and the values depend on the seed alone.
+"""
+
+import random
+import warnings
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+
+from distbench.errors import BadInput, first_line, is_out_of_memory
+from distbench.models.blueprint import Blueprint
+
+SLICE_ELEMENTS = 2**24
+MOST_SLICES = 32  # roughly; each slice costs one pass through the constructor
+_ORDER = "_distbench_order"
+
+
+@dataclass
+class Skeleton:
+    module: nn.Module
+    value_of: Callable[[str], Tensor]  # the whole parameter, by any of its names
+    notes: list[str] = field(default_factory=list)
+
+
+def seed_everything(*parts: int) -> None:
+    seed = mix_seed(*parts)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.manual_seed(seed)
+
+
+def mix_seed(*parts: int) -> int:
+    return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1, np.uint64)[0] >> 1)
+
+
+def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device) -> Skeleton:
+    def construct(real: Container[int] | None, slice_index: int = 0) -> nn.Module:
+        seed_everything(seed, slice_index)
+        return _construct(blueprint, real, device)
+
+    try:
+        module = construct(real=())
+        _check_meta_build(module)
+    except BadInput:
+        raise
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        # If the fault is not the meta device's, this second build raises it again.
+        whole = blueprint.load_whole() if blueprint.load_whole else construct(real=None)
+        return _from_whole(whole, f"its constructor needs real weights ({first_line(error, 80)})")
+    if blueprint.load_whole:
+        if stored := _from_checkpoint(module, blueprint):
+            return Skeleton(module, stored)
+        return _from_whole(blueprint.load_whole(), "transformers has to convert its checkpoint")
+
+    order = {name: getattr(p, _ORDER) for name, p in module.named_parameters(remove_duplicate=False)}
+    slice_of = _slices(module)
+    held: dict[int, dict[str, Tensor]] = {}
+
+    def value_of(name: str) -> Tensor:
+        index = slice_of[order[name]]
+        if index not in held:
+            held.clear()
+            built = construct({position for position in slice_of if slice_of[position] == index}, index)
+            held[index] = {key: p.detach() for key, p in built.named_parameters(remove_duplicate=False)}
+        return held[index][name]
+
+    return Skeleton(module, value_of)
+
+
+def _construct(blueprint: Blueprint, real: Container[int] | None, device: torch.device) -> nn.Module:
+    """Runs the constructor. Parameters are numbered as they are made, and those not in `real` go to meta."""
+    made = 0
+
+    def divert(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        nonlocal made
+        if real is None or hasattr(parameter, _ORDER):  # the latter is a weight being tied
+            return None
+        if made not in real:
+            # The original stays marked with its stand-in, in case the constructor registers it twice.
+            stand_in = getattr(parameter, "_distbench_stand_in", None)
+            if stand_in is not None:
+                return stand_in
+            stand_in = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)
+            parameter._distbench_stand_in = stand_in  # type: ignore[attr-defined]
+            parameter = stand_in
+        setattr(parameter, _ORDER, made)
+        made += 1
+        return parameter
+
+    with register_module_parameter_registration_hook(divert), device, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*meta parameter")  # load_state_dict in a constructor
+        return blueprint.construct()
+
+
+def _check_meta_build(module: nn.Module) -> None:
+    for name, parameter in module.named_parameters():
+        if not hasattr(parameter, _ORDER):
+            raise ValueError(f"{name} is a copy of another parameter")
+    for prefix, part in module.named_modules():
+        for name, value in (*part.named_buffers(recurse=False), *vars(part).items()):
+            if isinstance(value, Tensor) and value.is_meta:
+                raise ValueError(f"{prefix}.{name} is computed from a parameter")
+
+
+def _slices(module: nn.Module) -> dict[int, int]:
+    """The slice of each parameter, by its number. It must not depend on ranks or wrap policy."""
+    sizes = sorted((getattr(p, _ORDER), p.numel()) for p in module.parameters())
+    limit = max(SLICE_ELEMENTS, sum(size for _, size in sizes) // MOST_SLICES)
+    slice_of, index, used = {}, 0, 0
+    for position, size in sizes:
+        if used and used + size > limit:
+            index, used = index + 1, 0
+        slice_of[position] = index
+        used += size
+    return slice_of
+
+
+def _from_whole(module: nn.Module, reason: str) -> Skeleton:
+    values = {name: p.detach() for name, p in module.named_parameters(remove_duplicate=False)}
+    return Skeleton(module, values.pop, [f"each rank built the whole model before sharding it: {reason}"])
+
+
+def _from_checkpoint(module: nn.Module, blueprint: Blueprint) -> Callable[[str], Tensor] | None:
+    """Reads tensors straight from safetensors files, if each parameter is stored there once, as it is."""
+    shapes, file_of = {}, {}
+    for path in blueprint.checkpoint_files or ():
+        try:
+            with safe_open(path, "pt") as stored:
+                for key in stored.keys():  # noqa: SIM118 (not a dict)
+                    shapes[key], file_of[key] = tuple(stored.get_slice(key).get_shape()), path
+        except SafetensorError as error:
+            raise BadInput(f"{path} is damaged: {first_line(error)}") from error
+
+    def keys_for(names: Iterable[str]) -> set[str]:
+        # A checkpoint saved without its head lacks the prefix.
+        base = f"{getattr(module, 'base_model_prefix', '')}."
+        return {key for name in names for key in (name, name.removeprefix(base)) if key in shapes}
+
+    def read(key: str) -> Tensor:
+        with safe_open(file_of[key], "pt") as stored:
+            return stored.get_tensor(key).clone()
+
+    key_of = {}
+    for parameter, names in names_of_parameters(module).items():
+        keys = keys_for(names)
+        if len(keys) != 1 or shapes[min(keys)] != tuple(parameter.shape):
+            return None
+        key_of.update(dict.fromkeys(names, min(keys)))
+    for name, buffer in module.state_dict().items():
+        if name not in key_of:
+            for key in keys_for([name]):
+                buffer.copy_(read(key))
+    return lambda name: read(key_of[name])
+
+
+def names_of_parameters(module: nn.Module) -> dict[nn.Parameter, list[str]]:
+    """Each parameter with all its names: several if it is tied."""
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        names.setdefault(parameter, []).append(name)
+    return names
+
+
+def filler(
+    skeleton: Skeleton, device: torch.device, convert: Callable[[Tensor], Tensor]
+) -> Callable[[str], None]:
+    """Returns fill(path), which gives real values to those parameters below `path` that still lack them."""
+    module = skeleton.module
+    # Owners are looked up now, since wrapping a unit may change the paths below it.
+    pending = [
+        (names, parameter.requires_grad, [_owner(module, name) for name in names])
+        for parameter, names in sorted(names_of_parameters(module).items(), key=_made_first)
+    ]
+    moved = lru_cache(maxsize=None)(lambda buffer: buffer.to(device))  # shared buffers stay shared
+    for name, buffer in module.named_buffers(remove_duplicate=False):
+        setattr(*_owner(module, name), moved(buffer))
+
+    def fill(path: str) -> None:
+        prefix = f"{path}." if path else ""
+        due = [entry for entry in pending if any(name.startswith(prefix) for name in entry[0])]
+        pending[:] = [entry for entry in pending if not any(name.startswith(prefix) for name in entry[0])]
+        for names, requires_grad, owners in due:
+            value = convert(skeleton.value_of(names[0]).to(device)).contiguous()
+            parameter = nn.Parameter(value, requires_grad)
+            for owner, attribute in owners:
+                setattr(owner, attribute, parameter)
+
+    return fill
+
+
+def _made_first(entry: tuple[nn.Parameter, list[str]]) -> int:
+    return getattr(entry[0], _ORDER, 0)
+
+
+def _owner(module: nn.Module, name: str) -> tuple[nn.Module, str]:
+    path, _, attribute = name.rpartition(".")
+    return module.get_submodule(path), attribute

@@ -1,0 +1,184 @@
+"""The fields of result.json. docs/results.md describes them. An unknown figure is None, never 0."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+SCHEMA_VERSION = 1
+
+Status = Literal[
+    "pass",
+    "unchecked",
+    "fail_accuracy",
+    "eager_two_runs_differ",
+    "model_fail_to_load",
+    "eager_fail_to_run",
+    "fail_to_run",
+    "OOM",
+    "timeout",
+    "killed",
+    "invalid",
+    "running",
+]
+GOOD_STATUSES = ("pass", "unchecked")
+
+
+@dataclass
+class Failure:
+    rank: int | None
+    message: str
+    phase: str | None = None
+    traceback: str | None = None
+
+
+@dataclass
+class ModelFacts:
+    name: str
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    architecture: str | None = None
+    token_unit: str | None = None  # what tokens_per_step counts
+    changes: list[str] = field(default_factory=list)  # how the model differs from what its library builds
+
+
+@dataclass
+class Sharding:
+    strategy: str
+    world_size: int
+    units: int
+    local_parameters: int
+    mesh: list[int] | None = None
+    unit_classes: dict[str, int] = field(default_factory=dict)
+
+
+@dataclass
+class Compilation:
+    backend: str
+    scope: str
+    seconds: float | None
+    graphs: int
+    graph_breaks: int
+    graph_break_reasons: dict[str, int]
+    recompiles: int = 0  # after warm-up
+    calls_captured: int | None = None
+    cache_hits: int | None = None
+    cache_misses: int | None = None
+
+
+@dataclass
+class RankFigures:
+    rank: int
+    step_ms: float | None = None
+    samples_ms: list[float] = field(default_factory=list)
+    peak_memory_bytes: int | None = None
+    reserved_memory_bytes: int | None = None
+    alloc_retries: int | None = None
+
+
+@dataclass
+class StepProfile:
+    """Where one traced step went on the slowest rank."""
+
+    slowest_rank: int
+    step_ms: float
+    forward_ms: float
+    backward_ms: float | None
+    optimizer_ms: float | None
+    exposed_communication_ms: float
+    communicated_bytes: int
+    collective_bytes: dict[str, int]
+
+
+@dataclass
+class Arm:
+    step_ms: float | None = None
+    samples_ms: list[float] = field(default_factory=list)
+    losses: list[float | None] = field(default_factory=list)
+    tokens_per_step: int | float | None = None
+    tokens_per_s: float | None = None
+    sequences_per_s: float | None = None
+    flops_per_step: int | float | None = None
+    mfu: float | None = None
+    peak_memory_bytes: int | None = None
+    reserved_memory_bytes: int | None = None
+    alloc_retries: int | None = None
+    memory_breakdown: dict[str, int] | None = None
+    compiled_calls: int | None = None  # graph executions in the timed steps, on the rank with the fewest
+    skipped_steps: int | None = None  # timed steps whose update the loss scaler dropped
+    ranks: list[RankFigures] = field(default_factory=list)
+    profile: StepProfile | None = None
+
+
+@dataclass
+class Peak:
+    """The denominator of MFU."""
+
+    flops_per_s: float  # all ranks together
+    source: Literal["datasheet", "measured"]
+
+
+@dataclass
+class Worst:
+    tensor: str
+    arm: str
+    rank: int
+    measure: str
+    error: float | None  # None if it is not finite
+    allowance: float | None
+
+
+@dataclass
+class Accuracy:
+    status: Literal["pass", "unchecked", "fail_accuracy", "eager_two_runs_differ"]
+    scope: Literal["full", "reduced"] | None = None
+    tensors: int | None = None
+    worst: Worst | None = None
+    stage: Literal["sharding", "compiling"] | None = None
+    failed_tensors: int | None = None
+    notes: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Quality:
+    first_loss: float | None = None
+    last_loss: float | None = None
+    token_accuracy: float | None = None
+
+
+@dataclass
+class WandbRun:
+    mode: Literal["online", "offline", "failed"]
+    id: str | None = None
+    url: str | None = None
+    directory: str | None = None
+    message: str | None = None
+
+
+@dataclass(kw_only=True)
+class Result:
+    schema_version: int = SCHEMA_VERSION
+    status: Status = "running"
+    error: Failure | None = None
+    started: str | None = None
+    seconds: float | None = None
+    arguments: list[str] = field(default_factory=list)  # the command line as typed
+    config: dict[str, Any]
+    environment: dict[str, Any] = field(default_factory=dict)
+    model: ModelFacts
+    sharding: Sharding | None = None
+    compile: Compilation | None = None
+    seq_lens: list[int] | None = None  # the lengths that the timed steps cycle through
+    eager: Arm | None = None
+    compiled: Arm | None = None
+    speedup: float | None = None
+    speedup_ci: list[float] | None = None
+    compression_ratio: float | None = None
+    sharding_ratio: float | None = None
+    peak: Peak | None = None
+    accuracy: Accuracy | None = None
+    quality: Quality = field(default_factory=Quality)
+    notes: list[str] = field(default_factory=list)
+    wandb: WandbRun | None = None
+
+    def arms(self) -> dict[str, Arm]:
+        """The arms that have figures, by name."""
+        return {name: arm for name, arm in (("eager", self.eager), ("compiled", self.compiled)) if arm}

@@ -1,0 +1,106 @@
+"""Writes and reads result.json. A reader sees the old record or the new one, never a part."""
+
+import json
+import os
+import re
+import tempfile
+import time
+from functools import cache
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from distbench.errors import BadInput
+from distbench.results.record import SCHEMA_VERSION, Result
+from distbench.results.secrets import redact
+from distbench.textfile import read_text
+
+RESULT_FILE = "result.json"
+MAX_RESULT_CHARACTERS = 256_000_000
+
+
+@cache
+def _adapter() -> TypeAdapter[Result]:
+    return TypeAdapter(Result)
+
+
+def as_json(result: Result) -> dict:
+    """The record as it is stored: plain values, no secrets, and null for what is not finite."""
+    return redact(json.loads(_adapter().dump_json(result)))
+
+
+def refuse_existing(folder: Path) -> None:
+    if os.path.lexists(folder / RESULT_FILE):
+        raise BadInput(f"{folder / RESULT_FILE} exists and is never overwritten; choose another output_dir")
+
+
+def claim_folder(output_dir: str | None, result: Result) -> Path:
+    """Stores the first record of a run, in `output_dir` or in a new folder under outputs/."""
+    try:
+        if output_dir is None:
+            os.makedirs("outputs", exist_ok=True)
+            folder = _new_folder(Path("outputs"), result.model.name)
+        else:
+            folder = Path(output_dir).expanduser()
+            folder.mkdir(parents=True, exist_ok=True)
+        try:
+            (folder / RESULT_FILE).touch(exist_ok=False)  # of two jobs given one folder, one wins here
+        except FileExistsError:
+            refuse_existing(folder)
+        result.config["output_dir"] = str(folder)
+        try:
+            save_result(folder, result)
+        except OSError:
+            (folder / RESULT_FILE).unlink()
+            raise
+    except OSError as error:
+        raise BadInput(f"cannot write to {output_dir or 'outputs'}: {error.strerror}") from None
+    return folder
+
+
+def _new_folder(parent: Path, name: str) -> Path:
+    stem = time.strftime("%Y-%m-%d_%H-%M-%S_") + re.sub(r"[^\w.-]", "_", name)[:80]
+    attempt = 1
+    while True:
+        folder = parent / (stem if attempt == 1 else f"{stem}_{attempt}")
+        try:
+            folder.mkdir()
+            return folder
+        except FileExistsError:
+            attempt += 1
+
+
+def write_atomically(path: Path, text: str) -> None:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as scratch:
+        draft = Path(scratch) / path.name
+        with draft.open("w", encoding="utf-8", newline="") as stream:
+            stream.write(text)
+            stream.flush()
+            os.fsync(stream.fileno())
+        draft.replace(path)
+
+
+def save_result(folder: Path, result: Result) -> None:
+    write_atomically(folder / RESULT_FILE, json.dumps(as_json(result), indent=1, allow_nan=False) + "\n")
+
+
+def load_result(path: str | Path) -> Result:
+    """Reads a result.json, or the one in a run's folder. Raises BadInput if it is damaged or too new."""
+    path = Path(path)
+    if path.is_dir():
+        path = path / RESULT_FILE
+    try:
+        stored = json.loads(read_text(path, MAX_RESULT_CHARACTERS))
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} is corrupt: {error}") from None
+    version = stored.get("schema_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int) or "status" not in stored:
+        raise BadInput(f"{path} is not a distbench result: it has no schema_version or no status")
+    if version > SCHEMA_VERSION:
+        raise BadInput(f"{path} has the newer format {version}; upgrade distbench to read it")
+    try:
+        return _adapter().validate_python(stored)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise BadInput(f"{path} is corrupt: {where}: {problem['msg']}") from None

@@ -1,0 +1,165 @@
+"""One result as a table for the terminal."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from distbench.results.record import GOOD_STATUSES, Accuracy, Arm, Compilation, Result, StepProfile
+from distbench.units import format_size
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_LOG_WIDTH = 110
+
+
+def plain(text: object, style: str = "") -> Text:
+    """Users' text, with neither markup nor terminal escapes."""
+    return Text(_CONTROL_CHARACTERS.sub(" ", str(text)), style=style)
+
+
+def make_console() -> Console:
+    console = Console(highlight=False)
+    return console if console.is_terminal else Console(highlight=False, width=_LOG_WIDTH)
+
+
+def print_result(result: Result) -> None:
+    arms = result.arms()
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table.add_column()
+    for name in arms:
+        table.add_column(name, justify="right")
+    if "compiled" in arms:
+        table.add_column("compiled against eager")
+    for label, value, show, remark in _rows(result):
+        values = [value(arm) for arm in arms.values()]
+        if any(item is not None for item in values):
+            cells = ["-" if item is None else show(item) for item in values]
+            table.add_row(label, *cells, *([remark] if "compiled" in arms else []))
+
+    facts = Table.grid(padding=(0, 2))
+    facts.add_column(style="bold", no_wrap=True)
+    facts.add_column(overflow="fold")
+    for label, text in _facts(result):
+        facts.add_row(label, plain(text))
+    facts.add_row(
+        "status", plain(result.status, "bold green" if result.status in GOOD_STATUSES else "bold red")
+    )
+    console = make_console()
+    with console.capture() as captured:
+        console.print(
+            "", plain(_title(result), "bold"), *([table] if table.rows else []), "", facts, sep="\n"
+        )
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()), flush=True)
+
+
+def _title(result: Result) -> str:
+    config = result.config
+    size = " (tiny)" if config["size"] == "tiny" else ""
+    parameters = f", {result.model.parameters:,} parameters" if result.model.parameters else ""
+    accumulation = f" x {config['grad_accum']} micro-steps" if config["grad_accum"] > 1 else ""
+    devices = result.environment.get("devices")
+    where = f", on {len(devices)} x {devices[0]}" if devices else ""
+    batch = f"batch {config['batch_size']} x {config['seq_len']}{accumulation} a rank"
+    return (
+        f"{config['model'].get('hub') or result.model.name}{size}{parameters}: {config['task']}, "
+        f"{config['precision']}, {batch}{where}"
+    )
+
+
+Row = tuple[str, Callable[[Arm], Any], Callable[[Any], str], str]
+
+
+def _rows(result: Result) -> list[Row]:
+    speedup = f"{result.speedup:.2f}x speed-up" if result.speedup else ""
+    if result.speedup_ci:
+        speedup += " (95%: {:.2f} to {:.2f})".format(*result.speedup_ci)
+    compression = f"{result.compression_ratio:.2f}x compression" if result.compression_ratio else ""
+    measured = result.peak and result.peak.source == "measured"
+    milliseconds = "{:,.1f} ms".format
+
+    def traced(read: Callable[[StepProfile], Any]) -> Callable[[Arm], Any]:
+        return lambda arm: arm.profile and read(arm.profile)
+
+    return [
+        ("step time (median)", lambda arm: arm.step_ms, milliseconds, speedup),
+        ("tokens/s, all ranks", lambda arm: arm.tokens_per_s, "{:,.1f}".format, ""),
+        ("sequences/s, all ranks", lambda arm: arm.sequences_per_s, "{:,.2f}".format, ""),
+        ("MFU (of measured matmul rate)" if measured else "MFU", lambda arm: arm.mfu, "{:.1%}".format, ""),
+        ("peak memory, worst rank", lambda arm: arm.peak_memory_bytes, format_size, compression),
+        ("reserved memory", lambda arm: arm.reserved_memory_bytes, format_size, ""),
+        ("allocator retries", lambda arm: arm.alloc_retries or None, str, ""),
+        ("updates skipped by the scaler", lambda arm: arm.skipped_steps or None, str, ""),
+        ("traced step", traced(lambda step: step.step_ms), milliseconds, ""),
+        ("  forward", traced(lambda step: step.forward_ms), milliseconds, ""),
+        ("  backward", traced(lambda step: step.backward_ms), milliseconds, ""),
+        ("  optimizer", traced(lambda step: step.optimizer_ms), milliseconds, ""),
+        (
+            "  of which exposed communication",
+            traced(lambda step: step.exposed_communication_ms),
+            milliseconds,
+            "",
+        ),
+        ("  communicated", traced(lambda step: step.communicated_bytes), format_size, ""),
+        ("  slowest rank", traced(lambda step: step.slowest_rank), str, ""),
+    ]
+
+
+def _facts(result: Result) -> list[tuple[str, str]]:
+    facts = []
+    if sharding := result.sharding:
+        ratio = f", sharding ratio {result.sharding_ratio:.2f}" if result.sharding_ratio else ""
+        units = f", {sharding.units} unit(s)" if sharding.units else ""
+        held = f", {sharding.local_parameters:,} parameters a rank"
+        facts.append(
+            ("sharding", f"{sharding.strategy} on {sharding.world_size} rank(s){units}{held}{ratio}")
+        )
+    if result.compile:
+        facts.append(("compile", _compile_line(result.compile)))
+        reasons = sorted(result.compile.graph_break_reasons.items(), key=lambda item: -item[1])
+        facts += [("", f"{count} x {reason}") for reason, count in reasons[:3]]
+    quality = result.quality
+    if quality.first_loss is not None:
+        trained = result.config["task"] == "train" and quality.last_loss is not None
+        after = f", {quality.last_loss:.4f} after training" if trained else ""
+        hits = "" if quality.token_accuracy is None else f", token accuracy {quality.token_accuracy:.1%}"
+        facts.append(("quality", f"loss on the first batch {quality.first_loss:.4f}{after}{hits}"))
+    if result.accuracy:
+        facts += [("accuracy", "\n".join(_accuracy_lines(result.accuracy)))]
+    facts += [("note", note) for note in result.notes]
+    if error := result.error:
+        where = "" if error.rank is None else f"rank {error.rank}, "
+        facts.append(
+            (
+                "error",
+                f"{where}while {error.phase}: {error.message}" if error.phase else where + error.message,
+            )
+        )
+    return facts
+
+
+def _compile_line(seen: Compilation) -> str:
+    seconds = "" if seen.seconds is None else f" in {seen.seconds:.1f} s"
+    cache = (
+        f", {seen.cache_hits} cache hit(s), {seen.cache_misses} miss(es)"
+        if seen.cache_hits is not None
+        else ""
+    )
+    scope = "by block" if seen.scope == "block" else "whole"
+    return f"{seen.backend} {scope}{seconds}: {seen.graphs} graph(s), {seen.graph_breaks} break(s){cache}"
+
+
+def _accuracy_lines(accuracy: Accuracy) -> list[str]:
+    lines = [accuracy.status]
+    if accuracy.tensors is not None:
+        count = f"{accuracy.failed_tensors} of {accuracy.tensors}" if accuracy.stage else accuracy.tensors
+        fault = f"; at fault: {accuracy.stage}" if accuracy.stage else ""
+        lines = [f"{accuracy.status}, {count} tensors against unsharded fp64 ({accuracy.scope}){fault}"]
+    if worst := accuracy.worst:
+        error, allowance = ("not finite" if v is None else f"{v:.2e}" for v in (worst.error, worst.allowance))
+        measure = "error in scale" if worst.measure == "scale" else "error"
+        lines.append(f"worst: {worst.tensor} ({worst.arm}), {measure} {error}, allowed {allowance}")
+    return lines + accuracy.notes

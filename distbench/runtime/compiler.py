@@ -1,0 +1,176 @@
+"""Compiles modules in place and counts what really runs. All private APIs of dynamo and inductor are here."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+import torch._inductor
+import torch._inductor.config
+from torch import nn
+from torch._dynamo.exc import FailOnRecompileLimitHit
+from torch._dynamo.utils import counters
+
+from distbench.config import CompileConfig
+from distbench.errors import BadInput, InvalidRun, first_line, unknown
+from distbench.results.record import Compilation
+
+# Blocks share their code, and dynamo's limit is per code object: each variant of a block (encoder,
+# decoder, dropout on or off, frozen weights) uses up one of the default 8.
+_RECOMPILES_A_BLOCK = 8
+_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+
+
+def check_backend(settings: CompileConfig, device: torch.device) -> None:
+    if settings.name == "none":
+        return
+    if settings.name not in torch.compiler.list_backends(exclude_tags=()):
+        offered = ["aot_eager", "eager", "none", *torch.compiler.list_backends()]
+        raise unknown("compile back end", settings.name, offered)
+    if device.type != "cuda" and (settings.mode == "reduce-overhead" or settings.name == "cudagraphs"):
+        raise BadInput(f"CUDA graphs need a CUDA device, and this run is on {device.type}")
+
+
+def uses_cuda_graphs(settings: CompileConfig, device: torch.device) -> bool:
+    return device.type == "cuda" and (settings.mode in _CUDA_GRAPH_MODES or settings.name == "cudagraphs")
+
+
+@dataclass
+class Compiler:
+    settings: CompileConfig
+    graphs: int = 0  # compiled so far
+    calls: int = 0  # executions of those graphs
+    scope: str | None = None
+    in_compiled_arm: bool = False
+    fell_back: set[str] = field(default_factory=set)  # modules that ran no graph in a compiled arm
+
+    def apply(self, module: nn.Module, blocks: list[str]) -> None:
+        """Compiles forward alone, which leaves FSDP's hooks outside the graph."""
+        paths = blocks if self.settings.scope == "block" and blocks else [""]
+        self.scope = "model" if paths == [""] else "block"
+        for path in paths:
+            part = module.get_submodule(path)
+            part.forward = self.compile(part.forward, path or type(module).__name__)
+
+    def compile(self, function: Callable[..., Any], label: str) -> Callable[..., Any]:
+        compiled = torch.compile(function, backend=self._backend, dynamic=self.settings.dynamic)
+
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            before = self.calls
+            output = compiled(*args, **kwargs)
+            if self.in_compiled_arm and self.calls == before:
+                self.fell_back.add(label)
+            return output
+
+        counted.__wrapped__ = function  # type: ignore[attr-defined]  # transformers reads signatures
+        return counted
+
+    @cached_property
+    def _backend(self) -> Callable[..., Any]:
+        """One object for all blocks, since dynamo reuses a graph only for the same back end."""
+        inner: Callable[..., Any] = torch._dynamo.lookup_backend(self.settings.name)
+        options = {}
+        if self.settings.name == "inductor":
+            patches = dict(torch._inductor.list_mode_options(self.settings.mode, self.settings.dynamic))
+            options["config_patches"] = patches | ({"cpp_wrapper": True} if self.settings.cpp_wrapper else {})
+
+        def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+            compiled = inner(graph, example_inputs, **options)
+            self.graphs += 1
+
+            def run(*args: Any) -> Any:
+                self.calls += 1
+                return compiled(*args)
+
+            return run
+
+        return backend
+
+    @contextmanager
+    def arm(self, name: str) -> Iterator[None]:
+        """Runs the body eager or compiled, and raises InvalidRun if it ran the other way."""
+        before = self.calls
+        self.in_compiled_arm = name == "compiled"
+        if self.in_compiled_arm:
+            torch.compiler.cudagraph_mark_step_begin()
+        try:
+            with torch.compiler.set_stance("default" if self.in_compiled_arm else "force_eager"):
+                yield
+        except FailOnRecompileLimitHit as error:
+            raise InvalidRun("dynamo reached its recompile limit and would fall back to eager") from error
+        finally:
+            self.in_compiled_arm = False
+        if name == "compiled" and self.calls == before:
+            raise InvalidRun("no compiled code ran in the compiled arm")
+        if name == "compiled" and self.fell_back:
+            raise InvalidRun(f"{min(self.fell_back)} fell back to eager in the compiled arm")
+        if name == "eager" and self.calls != before:
+            raise InvalidRun("compiled code ran in the eager arm")
+
+    def observe(self, seconds: float | None) -> Compilation:
+        reasons: dict[str, int] = {}
+        for text, count in counters["graph_break"].items():
+            reason = first_line(Exception(text))
+            reasons[reason] = reasons.get(reason, 0) + count
+        cached = self.settings.name == "inductor"
+        return Compilation(
+            backend=self.settings.name,
+            scope=str(self.scope),
+            seconds=seconds,
+            graphs=self.graphs,
+            graph_breaks=sum(reasons.values()),
+            graph_break_reasons=reasons,
+            calls_captured=counters["stats"]["calls_captured"],
+            cache_hits=counters["inductor"]["fxgraph_cache_hit"] if cached else None,
+            cache_misses=counters["inductor"]["fxgraph_cache_miss"] if cached else None,
+        )
+
+
+@contextmanager
+def compiling(settings: CompileConfig, blocks: int) -> Iterator[Compiler]:
+    """A compiler that starts from nothing and never falls back in silence."""
+    torch.compiler.reset()
+    counters.clear()
+    limit = _RECOMPILES_A_BLOCK * (blocks + 1)
+    with ExitStack() as stack:
+        stack.enter_context(
+            torch._dynamo.config.patch(
+                recompile_limit=limit,
+                accumulated_recompile_limit=max(limit, torch._dynamo.config.accumulated_recompile_limit),
+                fail_on_recompile_limit_hit=True,
+                suppress_errors=False,
+            )
+        )
+        # Dynamo reads this too, so it cannot be an option of the back end alone.
+        stack.enter_context(torch._inductor.config.patch(freezing=settings.freezing))
+        if settings.name == "inductor":
+            stack.enter_context(_cache_folders(cold=settings.cache == "cold"))
+        stack.callback(torch.compiler.reset)
+        yield Compiler(settings)
+
+
+@contextmanager
+def _cache_folders(cold: bool) -> Iterator[None]:
+    """Triton's cache goes inside inductor's, which is node-local: on a shared one, ranks crash."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+    from torch._inductor.utils import clear_caches
+
+    if not cold:
+        os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(cache_dir(), "triton"))
+        yield
+        return
+    with tempfile.TemporaryDirectory(prefix="distbench-cold-", ignore_cleanup_errors=True) as empty:
+        folders = {"TORCHINDUCTOR_CACHE_DIR": empty, "TRITON_CACHE_DIR": os.path.join(empty, "triton")}
+        remote = {"fx_graph_remote_cache": False, "autotune_remote_cache": False}
+        clear_caches()
+        try:
+            with mock.patch.dict(os.environ, folders), torch._inductor.config.patch(remote):
+                yield
+        finally:
+            clear_caches()  # they name files in the folder that is about to go

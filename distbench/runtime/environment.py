@@ -1,0 +1,78 @@
+"""What a run ran on."""
+
+import os
+import platform
+import re
+import socket
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from distbench import __version__
+from distbench.runtime.ranks import Ranks
+
+_PACKAGES = ("transformers", "diffusers", "triton", "onnxruntime", "numpy", "hydra-core", "wandb")
+# Named families alone, since the rest of an environment may hold anything.
+_VARIABLES = re.compile(
+    r"(NCCL|RCCL|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|TRITON|GLOO|OMP|MKL|KMP|MALLOC|CUBLAS)_\w+"
+    r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING|CUDA_DEVICE_MAX_CONNECTIONS|LD_PRELOAD"
+)
+_SLURM_VARIABLES = (
+    "JOB_ID",
+    "ARRAY_JOB_ID",
+    "ARRAY_TASK_ID",
+    "JOB_PARTITION",
+    "JOB_NODELIST",
+    "RESTART_COUNT",
+)
+
+
+def describe_environment(ranks: Ranks) -> dict[str, Any]:
+    hosts, devices = zip(*ranks.gather((socket.gethostname(), device_name(ranks.device))), strict=True)
+    return {
+        "versions": _versions(ranks.device),
+        "platform": platform.platform(),
+        "world_size": ranks.world_size,
+        "nodes": ranks.world_size // ranks.local_size,
+        "backend": torch.distributed.get_default_backend_for_device(ranks.device),
+        "hosts": list(hosts),
+        "devices": list(devices),
+        "threads": torch.get_num_threads(),
+        "variables": {name: os.environ[name] for name in sorted(os.environ) if _VARIABLES.fullmatch(name)},
+        "slurm": {
+            name.lower(): os.environ[f"SLURM_{name}"]
+            for name in _SLURM_VARIABLES
+            if f"SLURM_{name}" in os.environ
+        },
+    }
+
+
+def _versions(device: torch.device) -> dict[str, str]:
+    versions = {
+        "distbench": __version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+    }
+    for package in _PACKAGES:
+        try:
+            versions[package] = metadata.version(package)
+        except metadata.PackageNotFoundError:
+            continue
+    if device.type == "cuda":
+        versions["rocm" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
+        versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+    return versions
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return f"{device.type} on {platform.machine()}"
+    cpuinfo = Path("/proc/cpuinfo")
+    named = (
+        re.search(r"^model name\s*: (.+)$", cpuinfo.read_text(), re.MULTILINE) if cpuinfo.exists() else None
+    )
+    return named[1] if named else platform.processor() or platform.machine()

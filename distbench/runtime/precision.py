@@ -1,0 +1,53 @@
+"""What each `precision` means in dtypes."""
+
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from distbench.errors import BadInput
+
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    weights: torch.dtype  # of the weights and inputs that forward sees
+    products: torch.dtype  # of matrix products; it differs from `weights` under autocast
+
+    @property
+    def scales_loss(self) -> bool:
+        return self.products == torch.float16
+
+    def autocast(self, device: torch.device) -> AbstractContextManager[Any]:
+        return nullcontext() if self.weights == self.products else torch.autocast(device.type, self.products)
+
+
+def resolve_precision(asked: str, device: torch.device) -> Precision:
+    gpu = device.type == "cuda"
+    native_bf16 = gpu and torch.cuda.is_bf16_supported(including_emulation=False)
+    if asked == "auto":
+        asked = "bf16" if native_bf16 else "fp32"
+    if asked == "bf16" and gpu and not native_bf16:
+        raise BadInput(f"{torch.cuda.get_device_name(device)} has no bf16; use precision=fp16 or fp32")
+    if asked == "amp":
+        half = torch.bfloat16 if native_bf16 or device.type == "cpu" else torch.float16
+        return Precision(asked, torch.float32, half)
+    return Precision(asked, _DTYPES[asked], _DTYPES[asked])
+
+
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """Integer tensors stay as they are."""
+    return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+
+def place(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
+    """Moves the tensors of a batch, however nested, and casts the floating-point ones."""
+    if isinstance(batch, dict):
+        return {key: place(value, device, dtype) for key, value in batch.items()}
+    if type(batch) in (list, tuple):
+        return type(batch)(place(value, device, dtype) for value in batch)
+    return cast(batch.to(device), dtype) if isinstance(batch, Tensor) else batch

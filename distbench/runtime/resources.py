@@ -1,0 +1,41 @@
+"""How much memory is free, and giving it back."""
+
+import gc
+from pathlib import Path
+
+import psutil
+import torch
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def release_memory(device: torch.device) -> None:
+    gc.collect()  # FSDP's hooks form cycles, so a dropped model stays until then
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+
+
+def free_host_memory() -> int:
+    """What the machine has available, or less under the memory limit of a container or a SLURM job."""
+    return min([psutil.virtual_memory().available, *_room_in_cgroups()])
+
+
+def _room_in_cgroups() -> list[int]:
+    try:
+        memberships = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return []
+    room = []
+    for _, controllers, path in memberships:
+        if controllers not in ("", "memory"):  # version 2 names none
+            continue
+        limit_file, used = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        group = Path(path.lstrip("/"))
+        for folder in (_CGROUPS / controllers / ancestor for ancestor in (group, *group.parents)):
+            try:
+                # Page cache counts as free: the kernel drops it before it kills.
+                usage = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                room.append(int((folder / limit_file).read_text()) - int(usage[used]))
+            except (OSError, ValueError, KeyError):
+                continue  # no limit at this level
+    return room

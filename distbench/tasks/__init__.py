@@ -1,0 +1,13 @@
+"""What one step of each task is."""
+
+from torch import nn
+
+from distbench.tasks.infer import Inference
+from distbench.tasks.train import Training
+from distbench.workload import Workload
+
+Task = Training | Inference
+
+
+def make_task(model: nn.Module, workload: Workload) -> Task:
+    return Training(model, workload) if workload.config.task == "train" else Inference(model, workload)

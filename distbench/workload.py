@@ -1,0 +1,161 @@
+"""From a config to a live model. `prepare` checks everything that it can before any weight exists."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from distbench.config import SHARDED, Config, ParallelConfig
+from distbench.errors import BadInput
+from distbench.models.batches import Batch, Batches, find_batches
+from distbench.models.blueprint import Blueprint, find_blueprint, loss_of
+from distbench.models.weights import Skeleton, build_skeleton, filler
+from distbench.results.record import ModelFacts
+from distbench.runtime import parallel
+from distbench.runtime.checkpointing import apply_checkpointing
+from distbench.runtime.compiler import Compiler, check_backend
+from distbench.runtime.precision import Precision, cast, place, resolve_precision
+from distbench.runtime.ranks import Ranks
+from distbench.runtime.wrap import Layout, find_layout
+
+
+@dataclass(frozen=True)
+class Workload:
+    config: Config  # with device and precision resolved
+    device: torch.device
+    precision: Precision
+    mesh_shape: tuple[int, ...]
+    blueprint: Blueprint
+    layout: Layout
+    batches: Batches
+    facts: ModelFacts
+    notes: list[str]
+
+    @property
+    def lengths(self) -> list[int]:
+        """The lengths that successive steps cycle through."""
+        length = self.config.seq_len
+        return [length, length * 3 // 4, length // 2] if self.config.compile.dynamic else [length]
+
+    def step_batches(self, step: int, rank: int, length: int | None = None) -> list[Batch]:
+        """One batch for each micro-step, on the device."""
+        config, length = self.config, length or self.config.seq_len
+        first = step * config.grad_accum
+        made = [
+            self.batches.make(first + i, rank, config.batch_size, length) for i in range(config.grad_accum)
+        ]
+        return place(made, self.device, self.precision.weights)
+
+
+def prepare(config: Config, device: torch.device, world_size: int, local_size: int) -> Workload:
+    """Needs no process group. Raises BadInput for whatever cannot work."""
+    notes = []
+    if device.type == "mps" and config.parallel == ParallelConfig("fsdp"):
+        notes.append("parallel=none stands in for fsdp: torch cannot shard on MPS, which has one device")
+        config = replace(config, parallel=ParallelConfig("none"))
+    elif device.type == "mps" and config.parallel.name != "none":
+        raise BadInput("torch has no collectives for MPS; use parallel=none, or device=cpu")
+    precision = resolve_precision(config.precision, device)
+    config = replace(config, device=device.type, precision=precision.name)  # type: ignore[arg-type]
+    mesh_shape = parallel.mesh_shape(config, world_size, local_size, device)
+    check_backend(config.compile, device)
+
+    blueprint = find_blueprint(config.model)
+    skeleton = build_skeleton(blueprint, config.seed, device)
+    module = skeleton.module
+    layout = find_layout(module, config.model)
+    batches = find_batches(config, blueprint.kind, module, world_size)
+    facts = ModelFacts(
+        name=config.model.name,
+        parameters=sum(p.numel() for p in module.parameters()),
+        trainable_parameters=sum(p.numel() for p in module.parameters() if p.requires_grad),
+        architecture=type(module).__name__,
+        token_unit=batches.token_unit,
+        changes=blueprint.changes,
+    )
+    if config.task == "train" and not facts.trainable_parameters:
+        raise BadInput(f"model={config.model.name} has no parameters to train")
+    if config.checkpointing != "none" and not layout.blocks:
+        raise BadInput("checkpointing needs blocks, and none were found; name their class in model.wrap")
+    if config.compile.name != "none" and config.compile.scope == "block" and not layout.blocks:
+        notes.append("no blocks were found, so the model is compiled whole")
+    if config.parallel.name in SHARDED:
+        notes += layout.notes
+    notes += skeleton.notes + batches.notes
+    return Workload(config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes)
+
+
+def build_model(workload: Workload, ranks: Ranks, compiler: Compiler, depth: int | None = None) -> nn.Module:
+    """The model under test: checkpointed, compiled, then filled and sharded one unit at a time."""
+    config, precision = workload.config, workload.precision
+    skeleton, layout = _skeleton(workload, depth)
+    module = skeleton.module
+    if config.checkpointing != "none":
+        for path in layout.blocks:
+            apply_checkpointing(module.get_submodule(path), config.checkpointing)
+    if config.compile.name != "none":
+        compiler.apply(module, layout.blocks)
+
+    # In training, FSDP's shards are the fp32 master weights, and it casts them as it gathers.
+    masters = config.task == "train" and config.parallel.name in SHARDED
+    fill = filler(
+        skeleton, workload.device, partial(cast, dtype=torch.float32 if masters else precision.weights)
+    )
+    if config.parallel.name in ("fsdp", "hsdp"):
+        shape = workload.mesh_shape
+        return parallel.apply_fsdp(module, layout.units, fill, config.parallel, precision, ranks, shape)
+    if config.parallel.name == "fsdp1":
+        return parallel.apply_fsdp1(module, layout.units, fill, config.parallel, precision, ranks)
+    fill("")
+    if config.parallel.name == "ddp":
+        with compiler.arm("eager"):
+            unused = config.task == "train" and _has_unused_parameters(module, workload, ranks.rank)
+        return parallel.apply_ddp(module, find_unused=any(ranks.gather(unused)))
+    return module
+
+
+def build_plain(
+    workload: Workload, device: torch.device, convert: Callable[[Tensor], Tensor], depth: int | None = None
+) -> nn.Module:
+    """The same weights with nothing applied: whole, eager, and passed through `convert`."""
+    skeleton, _ = _skeleton(workload, depth)
+    filler(skeleton, device, convert)("")
+    return skeleton.module
+
+
+def count_parameters(workload: Workload, depth: int | None) -> int:
+    return sum(parameter.numel() for parameter in _skeleton(workload, depth)[0].module.parameters())
+
+
+def _skeleton(workload: Workload, depth: int | None) -> tuple[Skeleton, Layout]:
+    skeleton = build_skeleton(workload.blueprint, workload.config.seed, workload.device)
+    skeleton.module.train(workload.config.task == "train")
+    if depth is None:
+        return skeleton, workload.layout
+    _keep_first_layers(skeleton.module, workload.layout.blocks, depth)
+    present = dict(skeleton.module.named_modules())
+    units, blocks = (
+        [path for path in paths if path in present]
+        for paths in (workload.layout.units, workload.layout.blocks)
+    )
+    return skeleton, replace(workload.layout, units=units, blocks=blocks)
+
+
+def _keep_first_layers(module: nn.Module, blocks: list[str], depth: int) -> None:
+    """Shortens each list of like layers that holds blocks."""
+    for path, part in list(module.named_modules()):
+        holds_blocks = any(block.startswith(f"{path}.") for block in blocks)
+        if isinstance(part, nn.ModuleList | nn.Sequential) and holds_blocks and len({*map(type, part)}) == 1:
+            del part[depth:]
+
+
+def _has_unused_parameters(module: nn.Module, workload: Workload, rank: int) -> bool:
+    """DDP fails on them unless told, and telling it without need slows each step."""
+    with workload.precision.autocast(workload.device):
+        loss = loss_of(module(**workload.step_batches(0, rank)[0]))
+    loss.backward()
+    unused = any(parameter.requires_grad and parameter.grad is None for parameter in module.parameters())
+    module.zero_grad()
+    return unused

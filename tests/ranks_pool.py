@@ -1,0 +1,102 @@
+"""Real gloo ranks that stay up between tests, since each launch costs seconds of imports."""
+
+import multiprocessing
+import os
+import socket
+import tempfile
+import traceback
+from multiprocessing.connection import wait
+from pathlib import Path
+
+CALL_LIMIT_S = 400
+TINY = ("size=tiny", "device=cpu", "compile=aot_eager", "steps=2", "warmup=0", "wandb.mode=disabled")
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _serve(connection, rank, size, port, device):
+    os.environ.update(
+        RANK=str(rank),
+        LOCAL_RANK=str(rank),
+        WORLD_SIZE=str(size),
+        LOCAL_WORLD_SIZE=str(size),
+        MASTER_ADDR="127.0.0.1",
+        MASTER_PORT=str(port),
+        OMP_NUM_THREADS="1",
+    )
+    from distbench.runtime.ranks import join
+
+    ranks = join(device, CALL_LIMIT_S)
+    while True:
+        try:
+            function, arguments = connection.recv()
+        except EOFError:
+            os._exit(0)
+        try:
+            connection.send((True, function(ranks, *arguments)))
+        except BaseException:
+            connection.send((False, traceback.format_exc()))
+
+
+def run_benchmark(ranks, overrides):
+    """The stored result of one whole benchmark."""
+    from distbench.benchmark import benchmark
+    from distbench.compose import load_config
+    from distbench.jobs.job import run_job
+    from distbench.results import load_result
+
+    folder = Path(ranks.gather(tempfile.mkdtemp(prefix="run-") if ranks.rank == 0 else None)[0])
+    overrides = [f"output_dir={folder}", *overrides]
+    job = run_job(load_config(overrides), overrides, ranks, benchmark)
+    if job.result.error and job.result.status != "invalid":
+        raise RuntimeError(f"{job.result.status}: {job.result.error.traceback}")
+    return load_result(job.folder) if ranks.rank == 0 else None
+
+
+class RanksPool:
+    def __init__(self, size, device="cpu"):
+        self.size, self.device = size, device
+        self.processes, self.connections = [], []
+
+    def call(self, function, *arguments):
+        """Runs the top-level `function(ranks, *arguments)` on every rank, and returns what each gave."""
+        if not self.processes:
+            self._start()
+        for connection in self.connections:
+            connection.send((function, arguments))
+        answers = {}
+        try:
+            while waiting := [c for c in self.connections if c not in answers]:
+                ready = wait(waiting, CALL_LIMIT_S)
+                assert ready, f"{len(waiting)} rank(s) hung"
+                for connection in ready:
+                    succeeded, answers[connection] = connection.recv()
+                    assert succeeded, f"rank {self.connections.index(connection)}: {answers[connection]}"
+        except BaseException:
+            self.close()  # the others may be waiting in a collective
+            raise
+        return [answers[connection] for connection in self.connections]
+
+    def benchmark(self, *overrides):
+        """A whole benchmark of a tiny model, unless the overrides say otherwise."""
+        return self.call(run_benchmark, [*TINY, f"device={self.device}", *overrides])[0]
+
+    def _start(self):
+        context, port = multiprocessing.get_context("spawn"), free_port()
+        for rank in range(self.size):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, rank, self.size, port, self.device))
+            process.start()
+            theirs.close()
+            self.processes.append(process)
+            self.connections.append(ours)
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+            process.join()
+        self.processes, self.connections = [], []
