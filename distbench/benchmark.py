@@ -81,10 +81,10 @@ def _time(stepper: Stepper) -> None:
     eager, compiled = (arm and arm.peak_memory_bytes for arm in (result.eager, result.compiled))
     result.compression_ratio = eager / compiled if eager and compiled else None
     job.phase(f"timing {workload.config.steps} steps an arm")
-    counters = {length: count_step(stepper, length) for length in workload.lengths}
+    counters = {length: count_step(stepper, length) for length in workload.config.lengths}
     flops = {length: sum(ranks.gather(counter.flops)) or None for length, counter in counters.items()}
     result.peak = find_peak(ranks, workload.precision.products)
-    result.seq_lens = workload.lengths
+    result.seq_lens = workload.config.lengths
     time_arms(stepper, flops)
     if workload.config.profile:
         job.phase("profiling")

@@ -161,7 +161,7 @@ def _copy_yaml(path: Path, relative: Path, scratch: Path) -> None:
             raise BadInput(f"{path} must hold keys and values")
         if "name" not in content and "@package" not in text:
             # Otherwise a file that extends `llama` would file its results under that name.
-            text = yaml.safe_dump({**content, "name": path.stem}, sort_keys=False)
+            text = yaml.safe_dump({"torchbench": None, **content, "name": path.stem}, sort_keys=False)
     target = scratch / relative
     os.makedirs(target.parent, exist_ok=True)
     target.write_text(text, encoding="utf-8")

@@ -41,6 +41,8 @@ class ModelConfig(_Schema):
     kind: Kind | None = None
     wrap: str | list[str] = "auto"
     wrap_min_parameters: Count = 100_000
+    torchbench: str | None = None  # the same architecture's name there
+    min_seq_len: Count = 1
     fixed_length: bool = False  # the architecture takes no other seq_len than its own
     config: dict[str, Any] = field(default_factory=dict)
 
@@ -108,6 +110,12 @@ class Config(_Schema):
     def arms(self) -> tuple[str, ...]:
         return ("eager",) if self.compile.name == "none" else ("eager", "compiled")
 
+    @property
+    def lengths(self) -> list[int]:
+        """The lengths that successive steps cycle through, longest first."""
+        length = self.seq_len
+        return [length, length * 3 // 4, length // 2] if self.compile.dynamic else [length]
+
 
 def known_keys(schema: Any = Config, prefix: str = "") -> list[str]:
     """Every dotted key that a command line may set, apart from those below model.config."""
@@ -169,6 +177,11 @@ def _model_rules(config: Config) -> list[tuple[object, str]]:
         (model.architecture and not (model.batch or model.kind), "model.architecture needs model.kind"),
         (model.pretrained and not model.hub, "model.pretrained=true needs model=hf and model.hub"),
         (model.trust_remote_code and not model.hub, "model.trust_remote_code needs model=hf and model.hub"),
+        (
+            0 < min(config.lengths) < model.min_seq_len,
+            f"model={model.name} is another architecture below model.min_seq_len={model.min_seq_len}, "
+            f"and this run would use a length of {min(config.lengths)}",
+        ),
         (not model.wrap, "model.wrap is empty; use model.wrap=root for a single unit"),
         (
             model.wrap != "size" and model.wrap_min_parameters != ModelConfig.wrap_min_parameters,

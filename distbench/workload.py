@@ -33,12 +33,6 @@ class Workload:
     facts: ModelFacts
     notes: list[str]
 
-    @property
-    def lengths(self) -> list[int]:
-        """The lengths that successive steps cycle through."""
-        length = self.config.seq_len
-        return [length, length * 3 // 4, length // 2] if self.config.compile.dynamic else [length]
-
     def step_batches(self, step: int, rank: int, length: int | None = None) -> list[Batch]:
         """One batch for each micro-step, on the device."""
         config, length = self.config, length or self.config.seq_len

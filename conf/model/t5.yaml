@@ -1,5 +1,6 @@
 # T5-small.
 name: t5
+torchbench: hf_T5
 architecture: T5ForConditionalGeneration
 kind: seq2seq_lm
 wrap: [T5Block]

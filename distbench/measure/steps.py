@@ -86,7 +86,7 @@ class Stepper:
         return sum(max(0.0, _seconds(samples) - steady) for samples in rounds if _compiled_anew(samples))
 
     def _round(self, arm: str) -> list[list[Sample]]:
-        return [self.time(arm, self.next_batches(length)) for length in self.workload.lengths]
+        return [self.time(arm, self.next_batches(length)) for length in self.workload.config.lengths]
 
 
 def _compiled_anew(steps: list[list[Sample]]) -> bool:

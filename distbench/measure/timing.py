@@ -21,7 +21,7 @@ def time_arms(stepper: Stepper, flops_by_length: dict[int, int | None]) -> None:
     saved = time.monotonic()
     try:
         for step in range(config.steps):
-            length = workload.lengths[step % len(workload.lengths)]
+            length = workload.config.lengths[step % len(workload.config.lengths)]
             batches = stepper.next_batches(length)
             # The order flips each time, so neither arm always follows the other.
             order = config.arms if step % 2 == 0 else config.arms[::-1]

@@ -1,5 +1,6 @@
 """Makes the batches of each kind of model. A batch depends only on the seed, its index and the rank."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -196,6 +197,9 @@ def _check_length(config: Config, kind: str | None, module: nn.Module) -> None:
             raise BadInput(f"{asked}: {model} takes exactly {_audio_frames(module.config)} audio frames")
     elif (limit := position_limit(module)) and config.seq_len > limit:
         raise BadInput(f"{asked} is beyond the {limit} positions of {model}")
+    axes = getattr(module.config, "axial_pos_shape", None)
+    if axes and config.task == "train" and config.seq_len != math.prod(axes):
+        raise BadInput(f"{asked}: {model} trains only on the {math.prod(axes)} positions of axial_pos_shape")
     if kind == "speech_seq2seq":
         _audio_frames(module.config)
     if kind == "causal_lm" and config.seq_len < 2:

@@ -1,0 +1,32 @@
+# BigBird-base with block-sparse attention.
+name: bigbird
+torchbench: hf_BigBird
+architecture: BigBirdForMaskedLM
+kind: masked_lm
+wrap: [BigBirdLayer]
+batch_size: 2
+seq_len: 1024
+min_seq_len: 705 # up to (5 + 2 x num_random_blocks) x block_size, it turns to full attention without a word
+config:
+  vocab_size: 50358
+  hidden_size: 768
+  intermediate_size: 3072
+  num_hidden_layers: 12
+  num_attention_heads: 12
+  max_position_embeddings: 4096
+  attention_type: block_sparse
+  block_size: 64
+  num_random_blocks: 3
+tiny:
+  batch_size: 2
+  seq_len: 64
+  min_seq_len: 29
+  config:
+    vocab_size: 512
+    hidden_size: 64
+    intermediate_size: 128
+    num_hidden_layers: 2
+    num_attention_heads: 4
+    max_position_embeddings: 512
+    block_size: 4
+    num_random_blocks: 1

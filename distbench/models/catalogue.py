@@ -1,0 +1,70 @@
+"""`distbench models`: the catalogue, with parameters counted on the meta device."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from rich import box
+from rich.table import Table
+
+from distbench.arguments import Parser
+from distbench.compose import choices, load_config
+from distbench.config import Config
+from distbench.errors import EXIT_GOOD, BadInput
+from distbench.results.table import make_console, plain
+
+_TEMPLATES = ("custom", "hf")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    parameters: int | None  # None without the extra that builds it
+    wrap: list[str]
+    tasks: list[str]
+    batch_size: int
+    seq_len: int
+
+
+def catalogue_names() -> list[str]:
+    names = [name for name in choices("model") if name not in _TEMPLATES]
+    return sorted(names, key=lambda name: (name.startswith("hf_"), name.lower()))
+
+
+def describe(config: Config) -> Entry:
+    import torch
+
+    from distbench.models.blueprint import find_blueprint
+
+    model = config.model
+    try:
+        with torch.device("meta"):
+            parameters = sum(p.numel() for p in find_blueprint(model).construct().parameters())
+    except BadInput:
+        parameters = None
+    wrap = [model.wrap] if isinstance(model.wrap, str) else model.wrap
+    return Entry(model.name, parameters, wrap, ["train", "infer"], config.batch_size, config.seq_len)
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser(prog="distbench models", description="Lists the catalogue.")
+    parser.add_argument("--json", action="store_true", help="print it as JSON")
+    as_json = parser.parse_args(arguments).json
+    entries = [describe(load_config([f"model={name}"])) for name in catalogue_names()]
+    if as_json:
+        print(json.dumps([asdict(entry) for entry in entries], indent=1))
+        return EXIT_GOOD
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("name", no_wrap=True)
+    table.add_column("parameters", justify="right", no_wrap=True)
+    table.add_column("batch", justify="right", no_wrap=True)
+    table.add_column("tasks")
+    table.add_column("wrap classes", overflow="fold")
+    for entry in entries:
+        count = "needs an extra" if entry.parameters is None else f"{entry.parameters:,}"
+        cells = (entry.name, count, f"{entry.batch_size} x {entry.seq_len}", " ".join(entry.tasks))
+        table.add_row(*map(plain, cells), plain(" ".join(entry.wrap)))
+    console = make_console()
+    console.print(table)
+    console.print("Each has a size=tiny variant. Also: model=hf model.hub=ID, and model=custom.")
+    return EXIT_GOOD
