@@ -42,6 +42,8 @@ class ModelConfig(_Schema):
     wrap: str | list[str] = "auto"
     wrap_min_parameters: Count = 100_000
     torchbench: str | None = None  # the same architecture's name there
+    eager_methods: list[str] = field(default_factory=list)  # Class.method names that dynamo must not trace
+    eager_random: bool = False  # compiled code must draw the same random numbers as eager code
     min_seq_len: Count = 1
     fixed_length: bool = False  # the architecture takes no other seq_len than its own
     config: dict[str, Any] = field(default_factory=dict)

@@ -15,7 +15,7 @@ from distbench.models.weights import Skeleton, build_skeleton, filler
 from distbench.results.record import ModelFacts
 from distbench.runtime import parallel
 from distbench.runtime.checkpointing import apply_checkpointing
-from distbench.runtime.compiler import Compiler, check_backend
+from distbench.runtime.compiler import Compiler, check_backend, keep_eager
 from distbench.runtime.precision import Precision, cast, place, resolve_precision
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.wrap import Layout, find_layout
@@ -60,6 +60,7 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
     skeleton = build_skeleton(blueprint, config.seed, device)
     module = skeleton.module
     layout = find_layout(module, config.model)
+    keep_eager(module, config.model.eager_methods)  # refuses a name that matches nothing
     batches = find_batches(config, blueprint.kind, module, world_size)
     facts = ModelFacts(
         name=config.model.name,
@@ -67,7 +68,7 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
         trainable_parameters=sum(p.numel() for p in module.parameters() if p.requires_grad),
         architecture=type(module).__name__,
         token_unit=batches.token_unit,
-        changes=blueprint.changes,
+        changes=_changes(blueprint, module, config),
     )
     if config.task == "train" and not facts.trainable_parameters:
         raise BadInput(f"model={config.model.name} has no parameters to train")
@@ -81,6 +82,15 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
     return Workload(config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes)
 
 
+def _changes(blueprint: Blueprint, module: nn.Module, config: Config) -> list[str]:
+    scalars = [name for name, parameter in module.named_parameters() if parameter.dim() == 0]
+    return [
+        *blueprint.changes,
+        *(f"{name} has shape (1,) instead of (): FSDP cannot shard a scalar" for name in scalars),
+        *(f"{name} is never compiled" for name in config.model.eager_methods),
+    ]
+
+
 def build_model(workload: Workload, ranks: Ranks, compiler: Compiler, depth: int | None = None) -> nn.Module:
     """The model under test: checkpointed, compiled, then filled and sharded one unit at a time."""
     config, precision = workload.config, workload.precision
@@ -90,6 +100,7 @@ def build_model(workload: Workload, ranks: Ranks, compiler: Compiler, depth: int
         for path in layout.blocks:
             apply_checkpointing(module.get_submodule(path), config.checkpointing)
     if config.compile.name != "none":
+        keep_eager(module, config.model.eager_methods)
         compiler.apply(module, layout.blocks)
 
     # In training, FSDP's shards are the fp32 master weights, and it casts them as it gathers.

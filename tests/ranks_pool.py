@@ -100,3 +100,9 @@ class RanksPool:
             process.kill()
             process.join()
         self.processes, self.connections = [], []
+
+
+def custom(build, batch="batch"):
+    """The overrides for a module of custom_models.py."""
+    paths = (f"model.build=custom_models.{build}", f"model.batch=custom_models.{batch}")
+    return ("model=custom", "size=full", "seq_len=8", *paths)

@@ -7,6 +7,10 @@ wrap: [BigBirdLayer]
 batch_size: 2
 seq_len: 1024
 min_seq_len: 705 # up to (5 + 2 x num_random_blocks) x block_size, it turns to full attention without a word
+# NumPy loops that pick the random blocks. Dynamo would compile each iteration anew, up to its limit.
+eager_methods:
+  - BigBirdBlockSparseAttention._bigbird_block_rand_mask
+  - BigBirdBlockSparseAttention._bigbird_block_rand_mask_with_head
 config:
   vocab_size: 50358
   hidden_size: 768

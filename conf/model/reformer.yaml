@@ -8,6 +8,7 @@ wrap: [ReformerAttention, ChunkReformerFeedForward]
 batch_size: 8
 seq_len: 4096
 fixed_length: true # the product of axial_pos_shape
+eager_random: true # inductor's own generator would hash with other rotations
 config:
   vocab_size: 320
   hidden_size: 256

@@ -12,8 +12,10 @@ from distbench.jobs.job import Job
 from distbench.measure import reference as plain
 from distbench.measure.reference import Tensors, Trial
 from distbench.measure.tolerance import (
+    BLUNT_BASELINE_ERROR,
     Deviation,
     Finding,
+    baseline_error,
     deviation,
     judge,
     judge_full_size_loss,
@@ -80,7 +82,14 @@ def check_accuracy(
     reference.clear()
     if trial.depth is not None and "compiled" in findings:
         findings["compiled"] += _compare_at_full_size(replace(trial, workload=workload), ranks, compiler, job)
-    return _verdict(findings, ranks, scope, notes)
+    accuracy = _verdict(findings, ranks, scope, notes)
+    accuracy.baseline_error = max(filter(None, ranks.gather(baseline_error(baselines[0]))), default=None)
+    if accuracy.status == "pass" and (accuracy.baseline_error or 0) > BLUNT_BASELINE_ERROR:
+        accuracy.status = "unchecked"
+        notes.append(
+            f"plain eager code is itself {accuracy.baseline_error:.0%} off fp64, so a fault could hide"
+        )
+    return accuracy
 
 
 def _judge_arms(

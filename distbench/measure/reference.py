@@ -72,18 +72,28 @@ def output_tensors(output: Any, name: str = "output") -> Tensors:
 class _StayInFloat64(TorchFunctionMode):
     """Models widen norms, softmax and the loss with .float(), which here would narrow them."""
 
+    def __init__(self, precision: torch.dtype) -> None:
+        super().__init__()
+        self.precision = precision
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(value: Any) -> Any:
             return torch.float64 if value is torch.float32 else value
 
         if func is Tensor.view:  # it reinterprets bits
             return func(*args, **(kwargs or {}))
+        if func in (torch.rand, torch.randn, torch.rand_like, torch.randn_like):
+            # One seed gives other numbers in fp64, so draw as the arms do.
+            own = args[0].dtype if args and isinstance(args[0], Tensor) else torch.float32
+            asked = (kwargs or {}).get("dtype") or own
+            dtype = self.precision if asked == torch.float64 else asked
+            return func(*args, **{**(kwargs or {}), "dtype": dtype}).double()
         func = Tensor.double if func is Tensor.float else func
         return func(*map(widen, args), **{key: widen(value) for key, value in (kwargs or {}).items()})
 
 
 @contextmanager
-def _float64(most_saved_bytes: int) -> Iterator[None]:
+def _float64(precision: torch.dtype, most_saved_bytes: int) -> Iterator[None]:
     """Also gives up before activations pass a limit: on a CPU, the kernel would kill the process."""
     seen: set[int] = set()
     saved = 0
@@ -101,7 +111,10 @@ def _float64(most_saved_bytes: int) -> Iterator[None]:
     default = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _StayInFloat64(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        with (
+            _StayInFloat64(precision),
+            torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
+        ):
             yield
     finally:
         torch.set_default_dtype(default)
@@ -126,7 +139,10 @@ def run_reference(trial: Trial, rank: int, memory: int) -> Tensors:
     steady(model, trial)
     batches = place(workload.step_batches(0, rank), device, torch.float64)
     # Backward needs about as much again as forward saved.
-    return _run(model, batches, trial, lambda: _float64((memory - 16 * parameters) // 2), loss_scale=1.0)
+    most_saved = (memory - 16 * parameters) // 2
+    return _run(
+        model, batches, trial, lambda: _float64(workload.precision.products, most_saved), loss_scale=1.0
+    )
 
 
 def run_baseline(

@@ -10,6 +10,7 @@ from torch import Tensor
 NOISE_MULTIPLE = 3.0
 # Relative to the tensor's own size, by the dtype of the matrix products.
 FLOORS = {torch.float32: 2.0**-16, torch.float16: 2.0**-11, torch.bfloat16: 2.0**-9}
+BLUNT_BASELINE_ERROR = 0.25  # from here on, the allowance nears the size of the tensor itself
 _FEW_ELEMENTS = 16  # below this, the baseline may be nearly exact by luck
 _FEW_ELEMENTS_FLOORS = 4
 _CHUNK_ELEMENTS = 2**20
@@ -67,6 +68,12 @@ def judge(
         _judge_one(name, found.get(name, missing), base, FLOORS[dtype], usual_error, usual_size)
         for name, base in noise.items()
     ]
+
+
+def baseline_error(baseline: dict[str, Deviation]) -> float | None:
+    """The median relative error of plain eager code, which says how sharp the check is."""
+    shares = [d.error / d.size for d in baseline.values() if d.size]
+    return median(shares) if shares else None
 
 
 def _judge_one(

@@ -192,7 +192,8 @@ def filler(
         due = [entry for entry in pending if any(name.startswith(prefix) for name in entry[0])]
         pending[:] = [entry for entry in pending if not any(name.startswith(prefix) for name in entry[0])]
         for names, requires_grad, owners in due:
-            value = convert(skeleton.value_of(names[0]).to(device)).contiguous()
+            # FSDP refuses scalars, and the reference must have the same shapes.
+            value = convert(torch.atleast_1d(skeleton.value_of(names[0])).to(device)).contiguous()
             parameter = nn.Parameter(value, requires_grad)
             for owner, attribute in owners:
                 setattr(owner, attribute, parameter)

@@ -134,6 +134,7 @@ class Accuracy:
     worst: Worst | None = None
     stage: Literal["sharding", "compiling"] | None = None
     failed_tensors: int | None = None
+    baseline_error: float | None = None
     notes: list[str] = field(default_factory=list)
 
 

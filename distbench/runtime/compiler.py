@@ -41,6 +41,19 @@ def uses_cuda_graphs(settings: CompileConfig, device: torch.device) -> bool:
     return device.type == "cuda" and (settings.mode in _CUDA_GRAPH_MODES or settings.name == "cudagraphs")
 
 
+def keep_eager(module: nn.Module, methods: list[str]) -> None:
+    """Makes each Class.method a graph break instead of something to trace."""
+    for method in methods:
+        class_name, _, name = method.rpartition(".")
+        owners = [
+            part for part in module.modules() if type(part).__name__ == class_name and hasattr(part, name)
+        ]
+        if not owners:
+            raise BadInput(f"model.eager_methods: no module of this model has {method}")
+        for owner in owners:
+            setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
+
+
 @dataclass
 class Compiler:
     settings: CompileConfig
@@ -133,7 +146,7 @@ class Compiler:
 
 
 @contextmanager
-def compiling(settings: CompileConfig, blocks: int) -> Iterator[Compiler]:
+def compiling(settings: CompileConfig, blocks: int, eager_random: bool = False) -> Iterator[Compiler]:
     """A compiler that starts from nothing and never falls back in silence."""
     torch.compiler.reset()
     counters.clear()
@@ -148,7 +161,9 @@ def compiling(settings: CompileConfig, blocks: int) -> Iterator[Compiler]:
             )
         )
         # Dynamo reads this too, so it cannot be an option of the back end alone.
-        stack.enter_context(torch._inductor.config.patch(freezing=settings.freezing))
+        stack.enter_context(
+            torch._inductor.config.patch(freezing=settings.freezing, fallback_random=eager_random)
+        )
         if settings.name == "inductor":
             stack.enter_context(_cache_folders(cold=settings.cache == "cold"))
         stack.callback(torch.compiler.reset)

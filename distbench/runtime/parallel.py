@@ -22,6 +22,10 @@ from distbench.runtime.ranks import Ranks
 
 Fill = Callable[[str], None]
 
+# Nearly every model returns views, and each rank would say so at every phase. The harm that it warns
+# of is a wrong gradient, which the accuracy check finds.
+warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
+
 
 def mesh_shape(config: Config, world_size: int, local_size: int, device: torch.device) -> tuple[int, ...]:
     """(shards,) or (replicas, shards). Refuses a strategy that these ranks cannot carry."""

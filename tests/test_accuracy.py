@@ -1,0 +1,208 @@
+"""The accuracy check passes right models and catches planted faults, on two real ranks."""
+
+import math
+from contextlib import ExitStack
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from ranks_pool import TINY, custom
+
+from distbench.compose import load_config
+from distbench.measure import accuracy
+from distbench.measure.tolerance import deviation, judge
+from distbench.runtime.compiler import compiling
+from distbench.runtime.parallel import local
+from distbench.tasks.train import Training
+from distbench.workload import build_model, prepare
+
+SMALL = "model.layers.1.self_attn.q_proj.weight"  # at initialisation, a thousandth of the head's gradient
+NORM = "model.layers.0.input_layernorm.weight"
+DOWN = "model.layers.0.mlp.down_proj.weight"
+
+
+def check(ranks, variants, plant=None):
+    """One verdict for each list of overrides. They share their compiled graphs."""
+    verdicts = []
+    configs = [load_config([*TINY, *overrides]) for overrides in variants]
+    with compiling(configs[0].compile, blocks=8) as compiler, ExitStack() as stack:
+        if plant:
+            stack.enter_context(plant(ranks))
+        for config in configs:
+            workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
+            job = SimpleNamespace(step=lambda arm: None)
+            verdicts.append(accuracy.check_accuracy(workload, ranks, compiler, job, 1024.0))
+    return verdicts
+
+
+def after_building(change):
+    def build(*arguments):
+        model = build_model(*arguments)
+        change(model)
+        return model
+
+    return mock.patch.object(accuracy, "build_model", build)
+
+
+def on_gradient(name, change):
+    backward = Training.backward
+
+    def faulty(self, batches):
+        loss = backward(self, batches)
+        change(local(self.weights[name].grad))
+        return loss
+
+    return mock.patch.object(Training, "backward", faulty)
+
+
+def summed(ranks):
+    def undo_averaging(model):
+        for part in model.modules():
+            if isinstance(part, torch.distributed.fsdp.FSDPModule):
+                part.set_force_sum_reduction_for_comms(True)
+                part.set_gradient_divide_factor(1.0)
+
+    return after_building(undo_averaging)
+
+
+def zeroed(ranks):
+    return on_gradient(SMALL, lambda gradient: gradient.zero_())
+
+
+def flipped(ranks):
+    return on_gradient(NORM, lambda gradient: gradient.neg_())
+
+
+def one_percent(ranks):
+    return on_gradient(DOWN, lambda gradient: gradient.mul_(1.01))
+
+
+def not_a_number(ranks):
+    return on_gradient(DOWN, lambda gradient: gradient[0, :1].fill_(math.nan) if ranks.rank == 1 else None)
+
+
+def stale_optimizer(ranks):
+    update = Training.update
+
+    def skips_one(self):
+        self.weights[NORM].grad = None
+        update(self)
+
+    return mock.patch.object(Training, "update", skips_one)
+
+
+def miscompile(graph, example_inputs):
+    """A back end that lowers SiLU to GELU."""
+    for node in graph.graph.nodes:
+        if node.target is torch.nn.functional.silu:
+            node.target, node.kwargs = torch.nn.functional.gelu, {}
+    graph.recompile()
+    return graph
+
+
+def miscompiled(ranks):
+    return mock.patch.object(torch._dynamo, "lookup_backend", lambda name: miscompile)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_clean_model_passes_for_20_seeds(pair, precision):
+    variants = [["compile=inductor", f"precision={precision}", f"seed={seed}"] for seed in range(20)]
+    verdicts = pair.call(check, variants)[0]
+    assert [verdict.status for verdict in verdicts] == ["pass"] * 20
+    # The loss, and a gradient and an update for each of 21 parameters.
+    assert {(verdict.scope, verdict.tensors) for verdict in verdicts} == {("full", 43)}
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize(
+    ("plant", "stage", "tensor", "failed"),
+    [
+        (summed, "sharding", "gradient of", 21),
+        (zeroed, "sharding", f"gradient of {SMALL}", 1),
+        (flipped, "sharding", f"gradient of {NORM}", 1),
+        (one_percent, "sharding", f"gradient of {DOWN}", 1),
+        (not_a_number, "sharding", f"gradient of {DOWN}", 2),
+        (stale_optimizer, "sharding", f"updated {NORM}", 1),
+        (miscompiled, "compiling", "gradient of", None),
+    ],
+)
+def test_planted_fault_is_caught(pair, precision, plant, stage, tensor, failed):
+    [verdict] = pair.call(check, [["compile=eager", f"precision={precision}"]], plant)[0]
+    assert (verdict.status, verdict.stage) == ("fail_accuracy", stage)
+    assert verdict.worst.tensor.startswith(tensor)
+    assert verdict.worst.error is None or verdict.worst.error > verdict.worst.allowance
+    assert failed in (None, verdict.failed_tensors)
+
+
+def test_miscompiled_inference_is_caught(pair):
+    [verdict] = pair.call(check, [["compile=eager", "task=infer"]], miscompiled)[0]
+    assert (verdict.status, verdict.stage, verdict.worst.tensor) == (
+        "fail_accuracy",
+        "compiling",
+        "output logits",
+    )
+
+
+def test_twin_is_checked_when_the_reference_does_not_fit(pair):
+    deep = ["model.config.num_hidden_layers=8", "compile=eager"]
+    reduced, hopeless = pair.call(
+        check, [[*deep, "reference_memory=8MiB"], [*deep, "reference_memory=1KiB"]]
+    )[0]
+    assert (reduced.status, reduced.scope, reduced.tensors) == ("pass", "reduced", 44)
+    assert "2 layer(s)" in reduced.notes[0]
+    assert (hopeless.status, hopeless.scope, hopeless.tensors) == ("unchecked", None, None)
+
+
+def test_fault_beyond_the_twin_shows_in_the_full_size_loss(pair):
+    result = pair.benchmark(*custom("wrong_in_last_block"), "reference_memory=200KiB")
+    assert (result.status, result.accuracy.scope) == ("fail_accuracy", "reduced")
+    assert (result.accuracy.worst.tensor, result.accuracy.stage) == ("loss at full size", "compiling")
+
+
+@pytest.mark.parametrize(
+    ("build", "status", "note"),
+    [
+        ("functional_dropout", "pass", "eval mode"),
+        ("always_random", "eager_two_runs_differ", "differ"),
+        ("fp32_only", "unchecked", "does not run in fp64"),
+        ("unlike_itself_in_fp64", "unchecked", "a fault could hide"),
+        ("on_a_threshold", "pass", "nudged"),
+    ],
+)
+def test_awkward_models(pair, build, status, note):
+    result = pair.benchmark(*custom(build), "accuracy=only")
+    assert result.status == result.accuracy.status == status
+    assert note in " ".join(result.accuracy.notes)
+
+
+def test_no_check_is_no_pass(pair):
+    assert pair.benchmark("model=toy", "compile=none", "accuracy=false").status == "unchecked"
+
+
+def test_empty_comparison_fails(pair):
+    result = pair.benchmark(*custom("only_integers"), "task=infer", "compile=none")
+    assert (result.status, result.accuracy.tensors) == ("fail_accuracy", 0)
+
+
+def test_gradient_that_is_zero_in_theory_may_hold_rounding_but_no_signal():
+    generator = torch.Generator().manual_seed(0)
+    weight, noise = torch.randn(2, 64, generator=generator, dtype=torch.float64)
+    exact = {"weight": weight, "key bias": 1e-17 * noise}
+    baseline = {
+        "weight": deviation(weight.float(), weight),
+        "key bias": deviation(0 * noise, exact["key bias"]),
+    }
+
+    def excess(bias):
+        found = {**baseline, "key bias": deviation(bias, exact["key bias"])}
+        return judge(found, [baseline], torch.float32)[1].excess
+
+    assert excess(1e-7 * noise) < 1 < excess(1e-3 * noise)
+
+
+def test_missing_or_misshapen_tensor_fails():
+    exact = torch.ones(4, dtype=torch.float64)
+    baseline = {"a": deviation(exact, exact), "b": deviation(exact, exact)}
+    findings = judge({"a": deviation(torch.ones(1), exact)}, [baseline], torch.float32)
+    assert [finding.excess for finding in findings] == [math.inf, math.inf]
