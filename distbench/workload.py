@@ -88,6 +88,7 @@ def _changes(blueprint: Blueprint, module: nn.Module, config: Config) -> list[st
         *blueprint.changes,
         *(f"{name} has shape (1,) instead of (): FSDP cannot shard a scalar" for name in scalars),
         *(f"{name} is never compiled" for name in config.model.eager_methods),
+        *(["compiled code draws its random numbers as eager code does"] if config.model.eager_random else []),
     ]
 
 

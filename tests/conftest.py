@@ -18,6 +18,7 @@ def isolated_environment(tmp_path_factory):
         for name in list(os.environ):
             if name.startswith(("WANDB_", "SLURM_")) or name in ("NETRC", "XDG_CONFIG_HOME"):
                 patch.delenv(name)
+        patch.setenv("DISTBENCH_TEST_RUNS", str(tmp_path_factory.mktemp("runs")))
         patch.setenv("HOME", str(home))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
         tests = Path(__file__).parent
@@ -28,13 +29,17 @@ def isolated_environment(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pair():
     """Two gloo ranks."""
-    pool = RanksPool(2)
-    yield pool
-    pool.close()
+    with RanksPool(2) as pool:
+        yield pool
 
 
 @pytest.fixture(scope="session")
 def single():
-    pool = RanksPool(1)
-    yield pool
-    pool.close()
+    with RanksPool(1) as pool:
+        yield pool
+
+
+@pytest.fixture(scope="module")
+def quartet():
+    with RanksPool(4) as pool:
+        yield pool

@@ -1,6 +1,7 @@
 """Modules as users write them, sound and faulty, for model=custom."""
 
 import itertools
+import time
 from types import SimpleNamespace
 
 import torch
@@ -121,7 +122,7 @@ def with_graph_break():
             torch._dynamo.graph_break()
             return x + hidden.tanh()
 
-    return Net(Broken)
+    return Net(Broken, depth=1)
 
 
 def never_compiled():
@@ -154,7 +155,7 @@ def recompiling(every):
                 x = layer(x, label)
             return (x * self.scale).square().mean()
 
-    return Counting(Guarded)
+    return Counting(Guarded, depth=1)
 
 
 def past_the_recompile_limit():
@@ -216,3 +217,22 @@ def diverging():
 
 def broken_constructor():
     raise RuntimeError("no such kernel")
+
+
+def steep():
+    """Its gradients overflow fp16 at the first loss scale."""
+
+    class Steep(Net):
+        def forward(self, x):
+            return 1000 * super().forward(x)
+
+    return Steep()
+
+
+def slow_on_rank_1():
+    class Slow(Net):
+        def forward(self, x):
+            time.sleep(0.3 * torch.distributed.get_rank())
+            return super().forward(x)
+
+    return Slow()

@@ -5,6 +5,7 @@ import os
 import socket
 import tempfile
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
 
@@ -49,7 +50,8 @@ def run_benchmark(ranks, overrides):
     from distbench.jobs.job import run_job
     from distbench.results import load_result
 
-    folder = Path(ranks.gather(tempfile.mkdtemp(prefix="run-") if ranks.rank == 0 else None)[0])
+    parent = os.environ.get("DISTBENCH_TEST_RUNS")
+    folder = Path(ranks.gather(tempfile.mkdtemp(dir=parent) if ranks.rank == 0 else None)[0])
     overrides = [f"output_dir={folder}", *overrides]
     job = run_job(load_config(overrides), overrides, ranks, benchmark)
     if job.result.error and job.result.status != "invalid":
@@ -61,6 +63,12 @@ class RanksPool:
     def __init__(self, size, device="cpu"):
         self.size, self.device = size, device
         self.processes, self.connections = [], []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
 
     def call(self, function, *arguments):
         """Runs the top-level `function(ranks, *arguments)` on every rank, and returns what each gave."""
@@ -106,3 +114,16 @@ def custom(build, batch="batch"):
     """The overrides for a module of custom_models.py."""
     paths = (f"model.build=custom_models.{build}", f"model.batch=custom_models.{batch}")
     return ("model=custom", "size=full", "seq_len=8", *paths)
+
+
+@contextmanager
+def live(ranks, overrides):
+    """The sharded model and its workload, inside a rank."""
+    from distbench.compose import load_config
+    from distbench.runtime.compiler import compiling
+    from distbench.workload import build_model, prepare
+
+    config = load_config([*TINY, "compile=none", *overrides])
+    workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
+    with compiling(config.compile, blocks=4) as compiler:
+        yield build_model(workload, ranks, compiler), workload

@@ -1,32 +1,22 @@
 """Meta initialisation and sharding, including the faults that other tools have had there."""
 
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
 import transformers
-from ranks_pool import TINY, custom
+from ranks_pool import TINY, custom, live
 from torch.distributed.tensor import DTensor
 
 from distbench.compose import load_config
 from distbench.errors import BadInput
 from distbench.models import weights
-from distbench.runtime.compiler import compiling
 from distbench.runtime.parallel import local
 from distbench.runtime.ranks import choose_device
 from distbench.tasks import make_task
-from distbench.workload import build_model, prepare
+from distbench.workload import prepare
 
 CPU = torch.device("cpu")
-
-
-@contextmanager
-def live(ranks, overrides):
-    config = load_config([*TINY, "compile=none", *overrides])
-    workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
-    with compiling(config.compile, blocks=4) as compiler:
-        yield build_model(workload, ranks, compiler), workload
 
 
 def whole(model):

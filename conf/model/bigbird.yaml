@@ -11,6 +11,7 @@ min_seq_len: 705 # up to (5 + 2 x num_random_blocks) x block_size, it turns to f
 eager_methods:
   - BigBirdBlockSparseAttention._bigbird_block_rand_mask
   - BigBirdBlockSparseAttention._bigbird_block_rand_mask_with_head
+eager_random: true # dynamo would send np.random.seed to its own generator, and other blocks would be picked
 config:
   vocab_size: 50358
   hidden_size: 768

@@ -136,6 +136,8 @@ def run_reference(trial: Trial, rank: int, memory: int) -> Tensors:
         return cast(cast(value, workload.precision.weights), torch.float64)
 
     model = build_plain(workload, device, convert, trial.depth).double()
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation("eager")  # type: ignore[operator]  # grouped_mm has no fp64
     steady(model, trial)
     batches = place(workload.step_batches(0, rank), device, torch.float64)
     # Backward needs about as much again as forward saved.

@@ -158,6 +158,7 @@ def compiling(settings: CompileConfig, blocks: int, eager_random: bool = False) 
                 accumulated_recompile_limit=max(limit, torch._dynamo.config.accumulated_recompile_limit),
                 fail_on_recompile_limit_hit=True,
                 suppress_errors=False,
+                use_numpy_random_stream=eager_random,
             )
         )
         # Dynamo reads this too, so it cannot be an option of the back end alone.

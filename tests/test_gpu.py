@@ -1,0 +1,50 @@
+"""What only a CUDA machine can show. Run with: pytest -m gpu"""
+
+import pytest
+import torch
+from ranks_pool import RanksPool
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
+WIDE = ("model=toy", "model.config.width=1024", "model.config.layers=8")
+
+
+@pytest.fixture(scope="module")
+def gpus():
+    with RanksPool(min(2, torch.cuda.device_count()), "cuda") as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("model", ["llama", "t5", "nanogpt"])
+def test_main_job(gpus, model):
+    result = gpus.benchmark(f"model={model}", "compile=inductor", "profile=true")
+    assert (result.status, result.environment["backend"]) == ("pass", "nccl")
+    assert 0 < result.compiled.peak_memory_bytes <= result.compiled.reserved_memory_bytes
+    assert 0 < result.compiled.profile.forward_ms < result.compiled.profile.step_ms
+
+
+@pytest.mark.parametrize("setting", ["parallel=fsdp1", "parallel=ddp", "precision=fp16", "precision=amp"])
+def test_matrix(gpus, setting):
+    assert gpus.benchmark(setting).status == "pass"
+
+
+def test_eager_against_eager_has_a_memory_ratio_of_one(gpus):
+    assert gpus.benchmark(*WIDE, "compile=eager").compression_ratio == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("parallel", ["fsdp", "fsdp1"])
+def test_cpu_offload_frees_the_device(gpus, parallel):
+    base = (*WIDE, f"parallel={parallel}", "compile=none")
+    resident, offloaded = gpus.benchmark(*base), gpus.benchmark(*base, "parallel.cpu_offload=true")
+    assert offloaded.status == "pass"
+    assert offloaded.eager.peak_memory_bytes < 0.6 * resident.eager.peak_memory_bytes
+
+
+def test_cuda_graphs_are_replayed(gpus):
+    graphs = ("compile=inductor", "compile.mode=reduce-overhead", "compile.scope=model")
+    result = gpus.benchmark(*WIDE, *graphs, "task=infer", "parallel=none", "profile=true")
+    assert result.status == "pass"
+    with open(f"{result.config['output_dir']}/trace-rank0.json") as trace:
+        assert "cudaGraphLaunch" in trace.read()

@@ -1,0 +1,129 @@
+"""model=hf: real weights, real text and architectures from outside the catalogue."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from distbench.compose import load_config
+from distbench.errors import BadInput
+from distbench.workload import prepare
+
+SMOL = "HuggingFaceTB/SmolLM2-135M"
+TEXT = Path(__file__).parent / "fixtures" / "prose.txt"
+SMALL = {"vocab_size": 301, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def hub(source, *more):
+    return ("model=hf", "size=full", f"model.hub={source}", "seq_len=16", *more)
+
+
+def plain_loss(model, tokens):
+    with torch.no_grad():
+        return model.eval()(input_ids=tokens, labels=tokens).loss.item()
+
+
+def test_pretrained_weights_on_real_text_give_the_loss_of_plain_transformers(pair):
+    pretrained = hub(SMOL, "model.pretrained=true", f"data={TEXT}")
+    result = pair.benchmark(*pretrained, "compile=none", "task=infer", "steps=1", "accuracy=false")
+    tokens = transformers.AutoTokenizer.from_pretrained(SMOL)(TEXT.read_text()).input_ids[:32]
+    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    assert result.quality.first_loss == pytest.approx(
+        plain_loss(model, torch.tensor(tokens).view(2, 16)), rel=1e-5
+    )
+    assert result.sharding.unit_classes == {"LlamaForCausalLM": 1, "LlamaDecoderLayer": 30}
+    assert result.quality.token_accuracy > 0.1
+    assert not any("whole model" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "save", "streamed"),
+    [
+        ("gpt2", {}, {"max_shard_size": "20KB"}, True),
+        ("mixtral", {"num_key_value_heads": 1, "intermediate_size": 16, "num_local_experts": 2}, {}, False),
+    ],
+)
+def test_local_checkpoint_trains_from_its_own_weights(pair, tmp_path, model_type, settings, save, streamed):
+    config = transformers.AutoConfig.for_model(model_type, **SMALL, **settings, initializer_range=0.5)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path, **save)
+    overrides = hub(tmp_path, "model.pretrained=true", "compile=none")
+    result = pair.benchmark(*overrides)
+    batches = prepare(load_config(overrides), torch.device("cpu"), 2, 2).batches
+    tokens = torch.cat([batches.make(0, rank)["input_ids"] for rank in (0, 1)])
+    assert result.status == "pass"
+    assert result.quality.first_loss == pytest.approx(plain_loss(model, tokens), rel=1e-5)
+    assert any("whole model" in note for note in result.notes) != streamed
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "architecture", "units"),
+    [
+        ("opt", {"ffn_dim": 64, "layerdrop": 0.5}, "OPTForCausalLM", 3),
+        ("openai-gpt", {}, "OpenAIGPTLMHeadModel", 3),  # declares no block classes
+        ("electra", {"intermediate_size": 64}, "ElectraForMaskedLM", 3),
+        ("xlm", {}, "XLMWithLMHeadModel", 9),  # has lists of attention, norm and FFN, and no block
+        (
+            "m2m_100",
+            {"decoder_layers": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64},
+            "M2M100ForConditionalGeneration",
+            5,
+        ),
+    ],
+)
+def test_any_architecture(pair, tmp_path, model_type, settings, architecture, units):
+    transformers.AutoConfig.for_model(model_type, **SMALL, **settings).save_pretrained(tmp_path)
+    result = pair.benchmark(*hub(tmp_path, "compile=eager", "accuracy=only"))
+    assert (result.status, result.model.architecture, result.sharding.units) == ("pass", architecture, units)
+
+
+REMOTE_CODE = """
+import pathlib
+from transformers import GPT2Config, GPT2LMHeadModel
+pathlib.Path({ran!r}).touch()
+class OwnConfig(GPT2Config):
+    model_type = "own"
+class OwnModel(GPT2LMHeadModel):
+    config_class = OwnConfig
+"""
+
+
+def test_remote_code_runs_only_on_request(single, tmp_path):
+    ran = tmp_path / "ran"
+    (tmp_path / "own.py").write_text(REMOTE_CODE.format(ran=str(ran)))
+    auto_map = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    settings = {"model_type": "own", "auto_map": auto_map, "n_embd": 16, "n_head": 2, "n_layer": 2}
+    (tmp_path / "config.json").write_text(json.dumps(settings))
+    with pytest.raises(BadInput, match="trust_remote_code=true"):
+        prepare(load_config(hub(tmp_path)), torch.device("cpu"), 1, 1)
+    assert not ran.exists()
+    result = single.benchmark(*hub(tmp_path, "model.trust_remote_code=true", "compile=none", "accuracy=only"))
+    assert (result.status, result.model.architecture, ran.exists()) == ("pass", "OwnModel", True)
+
+
+@pytest.mark.parametrize(
+    ("stored", "overrides", "message"),
+    [
+        (None, (), "without config.json"),
+        ("{", (), "cannot load"),
+        ('{"model_type": "lama"}', (), "Did you mean llama?"),
+        ('{"model_type": "vit"}', (), "no causal, masked or sequence-to-sequence vit"),
+        ('{"model_type": "gpt2", "n_layer": 1}', ("model.pretrained=true",), "cannot load the weights"),
+        ('{"model_type": "gpt2", "n_layer": 1}', (f"data={TEXT}",), "tokenizer"),
+    ],
+)
+def test_bad_folder(tmp_path, stored, overrides, message):
+    if stored:
+        (tmp_path / "config.json").write_text(stored)
+    with pytest.raises(BadInput) as refusal:
+        prepare(load_config(hub(tmp_path, *overrides)), torch.device("cpu"), 1, 1)
+    assert message in str(refusal.value)
+
+
+def test_checkpoint_with_too_few_layers_is_not_called_pretrained(tmp_path):
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**SMALL)).save_pretrained(tmp_path)
+    config = load_config(hub(tmp_path, "model.pretrained=true", "model.config.n_layer=3"))
+    with pytest.raises(BadInput, match=r"no weights for transformer\.h\.2"):
+        prepare(config, torch.device("cpu"), 1, 1)

@@ -1,0 +1,121 @@
+"""The main job as a user launches it, from an installed wheel and outside the checkout."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from distbench.results import load_result
+
+CHECKOUT = Path(__file__).parent.parent
+TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
+
+
+def launch(folder, *command, **variables):
+    environment = {**os.environ, **variables}
+    return subprocess.run(
+        command,
+        cwd=folder,
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+
+
+def read_back(what, result):
+    shown = launch(".", sys.executable, "-m", "wandb", "leet", what, "--json", result.wandb.directory)
+    assert shown.returncode == 0, shown.stderr
+    return shown.stdout
+
+
+@pytest.fixture(scope="module")
+def main_job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("elsewhere")
+    pip = (sys.executable, "-m", "pip", "install", "--no-deps", "--no-build-isolation", "--no-index")
+    installed = launch(folder, *pip, "--target", "site", str(CHECKOUT))
+    assert installed.returncode == 0, installed.stderr
+    # Marks the wheel's own copy of conf/, to show that it is the one in use.
+    with (folder / "site/distbench/conf/model/llama.yaml").open("a") as model:
+        model.write("torchbench: from-the-wheel\n")
+    command = (*TORCHRUN, "--nproc-per-node", "2", "-m", "distbench", "model=llama", "size=tiny", "steps=3")
+    run = launch(
+        folder,
+        *command,
+        "device=cpu",
+        PYTHONPATH=str(folder / "site"),
+        NCCL_DEBUG="WARN",
+        MY_SETTING="private",
+    )
+    assert run.returncode == 0, run.stderr
+    [stored] = folder.glob("outputs/*/result.json")
+    return run, stored
+
+
+def test_result_and_table(main_job):
+    run, stored = main_job
+    result = load_result(stored)
+    assert (result.status, result.compile.backend, result.sharding.world_size) == ("pass", "inductor", 2)
+    assert result.config["model"]["torchbench"] == "from-the-wheel"
+    assert result.environment["variables"]["NCCL_DEBUG"] == "WARN"
+    assert "MY_SETTING" not in stored.read_text()
+    assert run.stdout.count(f"{result.speedup:.2f}x speed-up") == 1
+    assert f"wandb sync {result.wandb.directory}" in run.stdout
+
+
+def test_progress_shows_once_in_whole_lines(main_job):
+    run, _ = main_job
+    for phase in ("loading llama", "compiling with inductor", "timing 3 steps an arm", "checking accuracy"):
+        assert run.stderr.count(f"] {phase}\n") == 1
+    assert not {"\r", "\x1b"} & set(run.stderr + run.stdout)
+
+
+def test_offline_wandb_run_holds_the_result(main_job):
+    _, stored = main_job
+    result = load_result(stored)
+    assert len(list(stored.parent.glob("wandb/offline-run-*"))) == 1
+    print(read_back("summary", result), read_back("history", result), read_back("inspect", result))
+    raise SystemError
+
+
+def test_bad_input_under_torchrun_is_said_once_and_leaves_nothing(tmp_path):
+    command = (*TORCHRUN, "--nproc-per-node", "2", "-m", "distbench", "model=toy", "model.wrap=[Block]")
+    run = launch(tmp_path, *command, "device=cpu", "output_dir=out")
+    assert run.returncode != 0
+    assert run.stderr.count("unknown class in model.wrap 'Block'") == 1
+    assert not (tmp_path / "out" / "result.json").exists()
+
+
+def test_existing_result_is_kept(tmp_path):
+    (tmp_path / "result.json").write_text("mine")
+    run = launch(tmp_path, sys.executable, "-m", "distbench", "output_dir=.")
+    assert (run.returncode, (tmp_path / "result.json").read_text()) == (2, "mine")
+    assert run.stderr == "distbench: result.json exists and is never overwritten; choose another output_dir\n"
+
+
+def test_users_files_in_one_process_whose_model_fails_to_load(tmp_path):
+    (tmp_path / "mine" / "model").mkdir(parents=True)
+    (tmp_path / "mine" / "net.py").write_text("def build():\n    raise RuntimeError('no such kernel')\n")
+    (tmp_path / "mine/model/net.yaml").write_text(
+        "defaults: [custom, _self_]\nbuild: net.build\nbatch: net.build\n"
+    )
+    run = launch(
+        tmp_path, sys.executable, "-m", "distbench", "--config-dir", "mine", "model=net", "output_dir=out"
+    )
+    result = load_result(tmp_path / "out")
+    assert (run.returncode, result.status, result.model.name) == (1, "model_fail_to_load", "net")
+    assert result.error.message == "RuntimeError: no such kernel"
+    assert json.loads(read_back("summary", result))["state"] == "failed"
+
+
+def test_broken_wandb_costs_no_result(tmp_path):
+    (tmp_path / "wandb.py").write_text("raise ImportError('broken install')")
+    quick = ("model=toy", "size=tiny", "compile=none", "device=cpu", "output_dir=out")
+    run = launch(tmp_path, *TORCHRUN, "-m", "distbench", *quick)
+    result = load_result(tmp_path / "out")
+    assert (run.returncode, result.status, result.wandb.mode) == (0, "pass", "failed")
+    assert "broken install" in run.stdout
