@@ -19,7 +19,18 @@ optimizer: adamw
 learning_rate: 1.0e-4
 data: synthetic
 
-steps: 10 # timed steps for each arm
+generate: # with task=generate
+  max_new_tokens: 32
+  num_beams: 1
+  num_return_sequences: 1
+  do_sample: null # null samples if temperature, top_k or top_p is set
+  temperature: null
+  top_k: null
+  top_p: null
+  repetition_penalty: null
+  eos_token_id: null # null takes the model's own
+
+steps: 8 # timed steps for each arm
 warmup: 1
 seed: 0
 timeout: 600 # seconds without progress

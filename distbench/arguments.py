@@ -30,13 +30,14 @@ examples:
 
 keys (the default comes first):
   model            llama | hf | custom | a name below     size       full | tiny
-  model.config.*   architecture overrides                 task       train | infer
+  model.config.*   architecture overrides                 task       train | infer | generate
   model.wrap       [Class,...] | auto | size | root       device     auto | cpu | cuda | mps
   parallel         fsdp | hsdp | fsdp1 | ddp | none       precision  auto | fp32 | bf16 | fp16 | amp
   compile          inductor | aot_eager | eager | none    optimizer  adamw | sgd
   compile.scope    block | model                          accuracy   true | false | only
   checkpointing    none | full | selective                profile    false | true
   data             synthetic | a text or JSON Lines file  wandb.mode auto | online | offline | disabled
+  compile=aoti|onnx (exported; infer and generate), generate.max_new_tokens, generate.num_beams, ...
   batch_size (a rank), seq_len, grad_accum, steps, warmup, seed, timeout, output_dir
 
 models:

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from distbench.config import Config
 from distbench.jobs.job import Job
 from distbench.measure.accuracy import check_accuracy
-from distbench.measure.flops import count_step, find_peak
+from distbench.measure.flops import StepCount, count_step, find_peak
 from distbench.measure.memory import measure_memory, sharding_ratio
 from distbench.measure.profile import profile_arms
 from distbench.measure.quality import evaluate
@@ -13,7 +13,7 @@ from distbench.measure.reference import switch_off_dropout
 from distbench.measure.steps import Stepper
 from distbench.measure.timing import time_arms
 from distbench.models.weights import seed_everything
-from distbench.results.record import Accuracy, Arm, RankFigures
+from distbench.results.record import Accuracy
 from distbench.runtime.compiler import Compiler, compiling
 from distbench.runtime.environment import describe_environment
 from distbench.runtime.parallel import observe_sharding
@@ -55,37 +55,40 @@ def _measure(workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -> 
     stepper = Stepper(make_task(model, workload), workload, ranks, compiler, job)
     seed_everything(config.seed, ranks.rank, 0)
 
-    # Eager goes first and whole, so that nothing that compiling leaves resident counts against it.
-    for name in config.arms:
-        job.phase("warming up" if name == "eager" else f"compiling with {config.compile.name}")
-        if name == "eager":
-            result.quality.first_loss, _ = evaluate(stepper)
-        seconds = stepper.warm_up(name, config.warmup)
-        if name == "compiled":
-            observed = ranks.gather(compiler.observe(seconds))
-            result.compile = max(observed, key=lambda seen: (seen.graph_breaks, seen.graphs))
-        if timed:
-            arm = Arm(ranks=[RankFigures(rank) for rank in range(ranks.world_size)])
-            setattr(result, name, arm)
-            measure_memory(stepper, name, arm)
+    # Eager goes first, so that nothing that compiling leaves resident counts against it.
+    job.phase("warming up")
+    result.quality.first_loss, _ = evaluate(stepper)
+    stepper.warm_up("eager", config.warmup)
     result.sharding_ratio = sharding_ratio(stepper, result.sharding)
+    # Before the memory probe, since DDP rebuilds its buckets in its second step.
+    counts = {length: count_step(stepper, length) for length in config.lengths} if timed else {}
+    result.eager = measure_memory(stepper, "eager") if timed else None
+    if "compiled" in config.arms:
+        job.phase(f"compiling with {config.compile.name}")
+        observed = ranks.gather(compiler.observe(stepper.warm_up("compiled", config.warmup)))
+        result.compile = max(observed, key=lambda seen: (seen.graph_breaks, seen.graphs))
+        result.compiled = measure_memory(stepper, "compiled") if timed else None
     if timed:
-        _time(stepper)
+        _time(stepper, counts)
     job.step("eager")
     result.quality.last_loss, result.quality.token_accuracy = evaluate(stepper)
+    if config.task == "generate" and config.model.pretrained:
+        from distbench.measure.generation import text_sample  # transformers takes seconds to import
+
+        job.step(config.arms[-1])
+        with compiler.arm(config.arms[-1]):
+            result.quality.sample = text_sample(model, workload, ranks.rank)
     return stepper.task.loss_scale()
 
 
-def _time(stepper: Stepper) -> None:
-    workload, ranks, job, result = stepper.workload, stepper.ranks, stepper.job, stepper.job.result
-    eager, compiled = (arm and arm.peak_memory_bytes for arm in (result.eager, result.compiled))
+def _time(stepper: Stepper, counts: dict[int, StepCount]) -> None:
+    config, job, result = stepper.workload.config, stepper.job, stepper.job.result
+    eager, compiled = (arm.peak_memory_bytes if arm else None for arm in (result.eager, result.compiled))
     result.compression_ratio = eager / compiled if eager and compiled else None
-    job.phase(f"timing {workload.config.steps} steps an arm")
-    counters = {length: count_step(stepper, length) for length in workload.config.lengths}
-    flops = {length: sum(ranks.gather(counter.flops)) or None for length, counter in counters.items()}
-    result.peak = find_peak(ranks, workload.precision.products)
-    result.seq_lens = workload.config.lengths
-    time_arms(stepper, flops)
-    if workload.config.profile:
+    job.phase(f"timing {config.steps} steps an arm")
+    result.peak = find_peak(stepper.ranks, stepper.workload.precision.products)
+    result.seq_lens = config.lengths
+    time_arms(stepper, {length: count.flops for length, count in counts.items()})
+    if config.profile:
         job.phase("profiling")
-        profile_arms(stepper, dict(counters[workload.config.seq_len].collective_bytes))
+        profile_arms(stepper, counts[config.seq_len].collective_bytes)

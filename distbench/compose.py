@@ -17,7 +17,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from distbench.config import Config, known_keys, parse_config, unknown_key
+from distbench.config import EXPORTED, Config, known_keys, parse_config, unknown_key
 from distbench.errors import BadInput, first_line, unknown
 from distbench.textfile import read_text
 
@@ -47,6 +47,7 @@ def load_config(
         try:
             composed = _compose(selections, user_dir, re.sub(r"\.ya?ml$", "", config_name))
             _apply_size(composed, values.get("size", composed.get("size")))
+            composed.merge_with(composed.model.pop("run", {}))  # the task and settings that a model implies
             for key, value in values.items():
                 OmegaConf.update(composed, key, value, merge=key == "model.config", force_add=True)
             plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -86,6 +87,8 @@ def _split(overrides: Sequence[str], user_dir: Path) -> tuple[list[str], dict[st
             values[key] = _value(key, text)
         else:
             raise unknown_key(key)
+    if selections.get("compile", "").removeprefix("compile=") in EXPORTED:
+        selections.setdefault("parallel", "parallel=none")  # the one strategy that they can take
     return list(selections.values()), values
 
 

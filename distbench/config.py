@@ -11,6 +11,7 @@ from distbench.units import parse_size
 
 MAX_STEPS = 100_000
 Count = Annotated[int, Field(strict=True, gt=0, le=2**24)]
+Token = Annotated[int, Field(strict=True, ge=0)]
 Kind = Literal[
     "causal_lm",
     "masked_lm",
@@ -21,7 +22,9 @@ Kind = Literal[
     "diffusion",
 ]
 TEXT_KINDS = ("causal_lm", "masked_lm", "seq2seq_lm")
+GENERATING_KINDS = ("causal_lm", "seq2seq_lm", "speech_seq2seq")
 SHARDED = ("fsdp", "hsdp", "fsdp1")
+EXPORTED = ("aoti", "onnx")
 WRAP_POLICIES = ("auto", "size", "root")
 
 
@@ -70,6 +73,29 @@ class CompileConfig(_Schema):
 
 
 @dataclass(frozen=True)
+class GenerateConfig(_Schema):
+    """None leaves a setting to transformers, or a token to the model."""
+
+    max_new_tokens: Annotated[int, Field(strict=True, gt=0, le=MAX_STEPS)] = 32
+    num_beams: Annotated[int, Field(strict=True, gt=0, le=1024)] = 1
+    num_return_sequences: Annotated[int, Field(strict=True, gt=0, le=1024)] = 1
+    do_sample: bool | None = None
+    temperature: Annotated[float, Field(gt=0)] | None = None
+    top_k: Annotated[int, Field(strict=True, ge=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    eos_token_id: Token | Annotated[list[Token], Field(min_length=1)] | None = None
+
+    @property
+    def shapes_sampling(self) -> bool:
+        return (self.temperature, self.top_k, self.top_p) != (None, None, None)
+
+    @property
+    def samples(self) -> bool:
+        return self.shapes_sampling if self.do_sample is None else self.do_sample
+
+
+@dataclass(frozen=True)
 class WandbConfig(_Schema):
     mode: Literal["auto", "online", "offline", "disabled"]
     project: str | None
@@ -87,7 +113,7 @@ class Config(_Schema):
     parallel: ParallelConfig
     compile: CompileConfig
     size: Literal["full", "tiny"]
-    task: Literal["train", "infer"]
+    task: Literal["train", "infer", "generate"]
     device: Literal["auto", "cpu", "cuda", "mps"]
     precision: Literal["auto", "fp32", "bf16", "fp16", "amp"]
     recipe: Literal["stock"]
@@ -107,6 +133,7 @@ class Config(_Schema):
     reference_memory: str | None
     output_dir: str | None
     wandb: WandbConfig
+    generate: GenerateConfig = GenerateConfig()
 
     @property
     def arms(self) -> tuple[str, ...]:
@@ -146,7 +173,8 @@ def parse_config(values: dict[str, Any]) -> Config:
         config = _adapter().validate_python(values)
     except ValidationError as error:
         raise _explain(error) from None
-    for refused, reason in (*_model_rules(config), *_parallel_rules(config), *_step_rules(config)):
+    rules = (_model_rules, _export_rules, _parallel_rules, _step_rules, _generate_rules)
+    for refused, reason in (rule for listed in rules for rule in listed(config)):
         if refused:
             raise BadInput(reason)
     if config.reference_memory is not None:
@@ -220,13 +248,15 @@ def _step_rules(config: Config) -> list[tuple[object, str]]:
     compile_ = config.compile
     changed = [f.name for f in fields(compile_)[1:] if getattr(compile_, f.name) != f.default]
     of_inductor = [key for key in changed if key in ("mode", "freezing", "cpp_wrapper", "cache")]
+    if compile_.name == "aoti":
+        of_inductor = [key for key in of_inductor if key != "freezing"]
     training = config.task == "train"
     return [
         (compile_.name == "none" and changed, f"compile=none compiles nothing; drop {_keys(changed)}"),
         (compile_.name != "inductor" and of_inductor, f"{_keys(of_inductor)} needs compile=inductor"),
         (
             compile_.freezing and (training or config.parallel.name != "none"),
-            "compile.freezing turns weights into constants, so it needs task=infer and parallel=none",
+            "compile.freezing turns weights into constants, so it needs parallel=none and no training",
         ),
         (
             compile_.dynamic and config.model.fixed_length,
@@ -238,6 +268,34 @@ def _step_rules(config: Config) -> list[tuple[object, str]]:
         (not training and config.optimizer != "adamw", "optimizer needs task=train"),
         (config.profile and config.accuracy == "only", "accuracy=only times nothing, so it cannot profile"),
         (config.reference_memory and not config.accuracy, "reference_memory needs the accuracy check"),
+    ]
+
+
+def _export_rules(config: Config) -> list[tuple[object, str]]:
+    if config.compile.name not in EXPORTED:
+        return []
+    asked = f"compile={config.compile.name}"
+    return [
+        (config.task == "train", f"{asked} exports no backward pass; use task=infer or task=generate"),
+        (config.parallel.name != "none", f"{asked} runs one whole replica on each rank; use parallel=none"),
+        (config.compile.scope != "model", f"{asked} exports the whole model; drop compile.scope"),
+    ]
+
+
+def _generate_rules(config: Config) -> list[tuple[object, str]]:
+    settings = config.generate
+    most_returned = settings.num_beams if settings.num_beams > 1 or not settings.samples else None
+    return [
+        (config.task != "generate" and settings != GenerateConfig(), "generate.* needs task=generate"),
+        (
+            settings.do_sample is False and settings.shapes_sampling,
+            "generate.temperature, top_k and top_p need sampling; drop generate.do_sample=false",
+        ),
+        (
+            most_returned and settings.num_return_sequences > most_returned,
+            f"generate.num_return_sequences={settings.num_return_sequences} needs as many beams, or sampling",
+        ),
+        (config.task == "generate" and config.model.batch, f"model={config.model.name} cannot generate"),
     ]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ class Workload:
     batches: Batches
     facts: ModelFacts
     notes: list[str]
+    generation_config: Any = None  # transformers' own, for task=generate
 
     def step_batches(self, step: int, rank: int, length: int | None = None) -> list[Batch]:
         """One batch for each micro-step, on the device."""
@@ -54,7 +56,7 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
     precision = resolve_precision(config.precision, device)
     config = replace(config, device=device.type, precision=precision.name)  # type: ignore[arg-type]
     mesh_shape = parallel.mesh_shape(config, world_size, local_size, device)
-    check_backend(config.compile, device)
+    check_backend(config.compile, device, precision.name)
 
     blueprint = find_blueprint(config.model)
     skeleton = build_skeleton(blueprint, config.seed, device)
@@ -67,7 +69,9 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
         parameters=sum(p.numel() for p in module.parameters()),
         trainable_parameters=sum(p.numel() for p in module.parameters() if p.requires_grad),
         architecture=type(module).__name__,
-        token_unit=batches.token_unit,
+        token_unit="generated token, up to the end token"
+        if config.task == "generate"
+        else batches.token_unit,
         changes=_changes(blueprint, module, config),
     )
     if config.task == "train" and not facts.trainable_parameters:
@@ -79,7 +83,15 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
     if config.parallel.name in SHARDED:
         notes += layout.notes
     notes += skeleton.notes + batches.notes
-    return Workload(config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes)
+    workload = Workload(config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes)
+    if config.task != "generate":
+        return workload
+    from distbench.models import decoding  # transformers takes seconds to import
+
+    decoding.check_can_generate(module, blueprint.kind, config.model.name)
+    if blueprint.kind == "speech_seq2seq":
+        notes.append("the prompt is the audio alone, so seq_len bears only on the reported loss")
+    return replace(workload, generation_config=decoding.make_generation_config(config, module))
 
 
 def _changes(blueprint: Blueprint, module: nn.Module, config: Config) -> list[str]:
@@ -102,7 +114,8 @@ def build_model(workload: Workload, ranks: Ranks, compiler: Compiler, depth: int
             apply_checkpointing(module.get_submodule(path), config.checkpointing)
     if config.compile.name != "none":
         keep_eager(module, config.model.eager_methods)
-        compiler.apply(module, layout.blocks)
+        compiler.apply(module, layout.blocks, generates=config.task == "generate")
+    _allow_generation(module, config)
 
     # In training, FSDP's shards are the fp32 master weights, and it casts them as it gathers.
     masters = config.task == "train" and config.parallel.name in SHARDED
@@ -128,7 +141,15 @@ def build_plain(
     """The same weights with nothing applied: whole, eager, and passed through `convert`."""
     skeleton, _ = _skeleton(workload, depth)
     filler(skeleton, device, convert)("")
+    _allow_generation(skeleton.module, workload.config)
     return skeleton.module
+
+
+def _allow_generation(module: nn.Module, config: Config) -> None:
+    if config.task == "generate":
+        from distbench.models.decoding import allow_generation
+
+        allow_generation(module)
 
 
 def count_parameters(workload: Workload, depth: int | None) -> int:

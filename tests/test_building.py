@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 
 def whole(model):
     return {
-        name: (p.full_tensor() if isinstance(p, DTensor) else p).detach().numpy().copy()
+        name: (p.full_tensor() if isinstance(p, DTensor) else p).detach().float().numpy().copy()
         for name, p in model.named_parameters()
     }
 

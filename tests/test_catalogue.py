@@ -14,7 +14,7 @@ from distbench.runtime.wrap import find_layout
 
 # (parameters, blocks) of the published checkpoints and of torchbench's variants.
 PUBLISHED = {
-    ("t5", "hf_T5"): (60_506_624, 12),
+    ("t5", "hf_T5", "hf_T5_generate"): (60_506_624, 12),
     ("t5_base", "hf_T5_base"): (222_903_552, 24),
     ("t5_large", "hf_T5_large"): (737_668_096, 48),
     ("bart", "hf_Bart"): (139_420_416, 12),

@@ -87,7 +87,7 @@ def test_paths_need_no_quotes(path):
         ("compile=none compile.scope=model", "drop compile.scope"),
         ("compile=eager compile.mode=max-autotune", "needs compile=inductor"),
         ("compile=aot_eager compile.cache=cold", "needs compile=inductor"),
-        ("compile.freezing=true", "task=infer and parallel=none"),
+        ("compile.freezing=true", "parallel=none and no training"),
         ("task=infer grad_accum=2", "needs task=train"),
         ("task=infer checkpointing=full", "needs task=train"),
         ("task=infer optimizer=sgd", "needs task=train"),

@@ -47,7 +47,7 @@ def test_dynamo_switched_off_from_outside(pair):
 
 def test_compiled_code_in_the_eager_arm():
     with compiling(CompileConfig("eager"), blocks=1) as compiler:
-        function = compiler.compile(torch.sin, "sin")
+        function = compiler.compile(torch.sin)
         with compiler.arm("eager"):
             function(torch.ones(2))
         assert compiler.calls == 0

@@ -26,7 +26,6 @@ from distbench.runtime import parallel
 from distbench.runtime.compiler import Compiler
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import free_host_memory, release_memory
-from distbench.tasks.infer import Inference
 from distbench.tasks.train import Training, make_optimizer
 from distbench.units import format_size, parse_size
 from distbench.workload import Workload, build_model
@@ -44,6 +43,7 @@ class Observed:
 
     deviations: dict[str, Deviation]
     settled: list[Finding]  # judged without the baseline
+    tokens: list[list[int]] | None = None  # generated, with the model making its own choices
 
 
 def check_accuracy(
@@ -51,6 +51,10 @@ def check_accuracy(
 ) -> Accuracy:
     scale = loss_scale / _SCALE_HEADROOM if workload.precision.scales_loss else 1.0
     notes: list[str] = []
+    if workload.config.compile.dynamic:
+        length = workload.config.lengths[1]
+        workload = replace(workload, config=replace(workload.config, seq_len=length))
+        notes.append(f"checked at length {length}, since the graphs were traced at another")
     job.step("eager")
     trial, reference = _largest_reference(Trial(workload, None, scale), ranks, notes)
     if trial is None:
@@ -83,6 +87,8 @@ def check_accuracy(
     if trial.depth is not None and "compiled" in findings:
         findings["compiled"] += _compare_at_full_size(replace(trial, workload=workload), ranks, compiler, job)
     accuracy = _verdict(findings, ranks, scope, notes)
+    if (tokens := observed[workload.config.arms[-1]].tokens) is not None:
+        accuracy.tokens_matching, accuracy.tokens_compared = _match_tokens(tokens, trial, ranks)
     accuracy.baseline_error = max(filter(None, ranks.gather(baseline_error(baselines[0]))), default=None)
     if accuracy.status == "pass" and (accuracy.baseline_error or 0) > BLUNT_BASELINE_ERROR:
         accuracy.status = "unchecked"
@@ -90,6 +96,19 @@ def check_accuracy(
             f"plain eager code is itself {accuracy.baseline_error:.0%} off fp64, so a fault could hide"
         )
     return accuracy
+
+
+def _free_run(model: nn.Module, trial: Trial, ranks: Ranks, plain: bool) -> list[list[int]]:
+    from distbench.measure.generation import free_run  # transformers takes seconds to import
+
+    return free_run(model, trial.workload, trial.workload.step_batches(0, ranks.rank)[0], plain)
+
+
+def _match_tokens(found: list[list[int]], trial: Trial, ranks: Ranks) -> tuple[int, int]:
+    """(tokens that match unsharded eager generation in place, tokens compared), over all ranks."""
+    pairs = list(zip(found, _free_run(plain.build_baseline(trial), trial, ranks, plain=True), strict=True))
+    matching = sum(a == b for ours, theirs in pairs for a, b in zip(ours, theirs, strict=False))
+    return sum(ranks.gather(matching)), sum(ranks.gather(sum(max(map(len, pair)) for pair in pairs)))
 
 
 def _judge_arms(
@@ -180,9 +199,12 @@ def _observe_arms(
         job.step(arm)
         if not training:
             with compiler.arm(arm):
-                found = plain.output_tensors(Inference(model, workload).outputs(batches[0]))
+                found = plain.infer_outputs(model, workload, batches[0], plain=False, reference=reference)
             deviations = {name: deviation(found[name], reference[name]) for name in reference.keys() & found}
             observed[arm] = Observed(deviations, [])
+            if workload.config.task == "generate" and arm == workload.config.arms[-1]:
+                with compiler.arm(arm):
+                    observed[arm].tokens = _free_run(model, trial, ranks, plain=False)
             continue
         for parameter, value in zip(model.parameters(), initial, strict=True):
             parallel.local(parameter).copy_(value)

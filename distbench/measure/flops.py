@@ -2,11 +2,13 @@
 
 import re
 import time
+from dataclasses import dataclass
 
 import torch
 
 from distbench.measure.counting import OpCounter
 from distbench.measure.steps import Stepper
+from distbench.measure.timing import ran_to_the_end
 from distbench.results.record import Peak
 from distbench.runtime.ranks import Ranks
 
@@ -25,14 +27,22 @@ _PROBE_SIZE = 1024
 _PROBE_SECONDS = 0.4
 
 
-def count_step(stepper: Stepper, length: int) -> OpCounter:
-    """Counts one eager step of this rank."""
+@dataclass(frozen=True)
+class StepCount:
+    flops: int | None  # of all ranks
+    collective_bytes: dict[str, int]  # of this rank
+
+
+def count_step(stepper: Stepper, length: int) -> StepCount:
+    """Counts one eager step."""
     counter = OpCounter()
     batches = stepper.next_batches(length)
     stepper.job.step("eager")
     with stepper.compiler.arm("eager"):
         stepper.task.step(batches, counter.watch)
-    return counter
+    whole = ran_to_the_end(stepper.task.decoded(), stepper.workload.config)
+    by_rank = stepper.ranks.gather(counter.flops if whole else 0)
+    return StepCount(sum(by_rank) if all(by_rank) else None, dict(counter.collective_bytes))
 
 
 def datasheet_flops(device_name: str, dtype: torch.dtype) -> float | None:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from distbench.config import EXPORTED
 from distbench.measure.steps import Stepper
 from distbench.measure.tracing import quiet_profiler
-from distbench.results.record import Arm, Sharding
+from distbench.results.record import Arm, RankFigures, Sharding
 from distbench.runtime.compiler import uses_cuda_graphs
 from distbench.runtime.parallel import local_bytes
 
@@ -22,8 +23,8 @@ class Usage:
     retries: int | None = None
 
 
-def measure_memory(stepper: Stepper, name: str, arm: Arm) -> None:
-    """Call it after the arm's warm-up, so that the optimizer's state exists."""
+def measure_memory(stepper: Stepper, name: str) -> Arm:
+    """An arm with its memory figures alone. Call it after the arm's warm-up, so that the optimizer's state exists."""
     device, batches = stepper.ranks.device, stepper.next_batches()
 
     def step() -> None:
@@ -32,26 +33,30 @@ def measure_memory(stepper: Stepper, name: str, arm: Arm) -> None:
             stepper.task.step(batches)
 
     gc.collect()
-    if device.type == "cpu":
+    exported = name == "compiled" and stepper.compiler.settings.name in EXPORTED
+    if exported or device.type == "mps":
+        usage = Usage(None)  # exported programs hold memory outside torch's allocator, and MPS keeps no peak
+    elif device.type == "cpu":
         usage = Usage(resident_bytes() + _ddp_buckets(stepper.task.model) + transient_peak(step))
-    elif device.type == "mps":
-        usage = Usage(None)  # its allocator keeps no peak
     else:
         usage = _accelerator_usage(
             step, name == "compiled" and uses_cuda_graphs(stepper.compiler.settings, device)
         )
     by_rank = stepper.ranks.gather((usage, stepper.task.state_bytes()))
-    for figures, (usage, _) in zip(arm.ranks, by_rank, strict=True):
-        figures.peak_memory_bytes = usage.peak
-        figures.reserved_memory_bytes = usage.reserved
-        figures.alloc_retries = usage.retries
     worst, state = max(by_rank, key=lambda entry: entry[0].peak or 0)
-    arm.peak_memory_bytes = worst.peak
+    arm = Arm(peak_memory_bytes=worst.peak)
+    arm.ranks = [
+        RankFigures(
+            rank, peak_memory_bytes=own.peak, reserved_memory_bytes=own.reserved, alloc_retries=own.retries
+        )
+        for rank, (own, _) in enumerate(by_rank)
+    ]
     if worst.reserved is not None:
         arm.reserved_memory_bytes = max(usage.reserved or 0 for usage, _ in by_rank)
         arm.alloc_retries = max(usage.retries or 0 for usage, _ in by_rank)
     if worst.peak is not None and not stepper.workload.config.parallel.cpu_offload:
         arm.memory_breakdown = {**state, "other": max(0, worst.peak - sum(state.values()))}
+    return arm
 
 
 def sharding_ratio(stepper: Stepper, sharding: Sharding) -> float:

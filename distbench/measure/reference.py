@@ -1,8 +1,9 @@
 """The unsharded eager model: in fp64 as the reference, and at the run's precision as the baseline."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from distbench.models.blueprint import loss_of
 from distbench.models.weights import seed_everything
 from distbench.runtime.precision import cast, place
 from distbench.runtime.ranks import Ranks
-from distbench.tasks.infer import without_labels
+from distbench.tasks.infer import Inference, without_labels
 from distbench.workload import Workload, build_plain, count_parameters
 
 Tensors = dict[str, Tensor]
@@ -142,9 +143,35 @@ def run_reference(trial: Trial, rank: int, memory: int) -> Tensors:
     batches = place(workload.step_batches(0, rank), device, torch.float64)
     # Backward needs about as much again as forward saved.
     most_saved = (memory - 16 * parameters) // 2
-    return _run(
-        model, batches, trial, lambda: _float64(workload.precision.products, most_saved), loss_scale=1.0
-    )
+    context = partial(_float64, workload.precision.products, most_saved)
+    if workload.config.task == "generate":
+        from distbench.models.decoding import encoder_paths
+
+        # Around the model alone: the search must draw and round as it does for the arms.
+        for part in map(model.get_submodule, ["", *encoder_paths(model)]):
+            part.forward = _unless_generating(part.forward, context)
+        return infer_outputs(model, workload, batches[0], plain=True, reference=None)
+    return _run(model, batches, trial, context, loss_scale=1.0)
+
+
+def _unless_generating(forward: Callable[..., Any], context: Callable[[], Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if "run" in kwargs else context():
+            return forward(*args, **kwargs)
+
+    return wrapped
+
+
+def infer_outputs(
+    model: nn.Module, workload: Workload, batch: Batch, plain: bool, reference: Tensors | None
+) -> Tensors:
+    """What the check compares for the tasks that do not train."""
+    if workload.config.task == "infer":
+        return output_tensors(Inference(model, workload).outputs(batch))
+    from distbench.measure.generation import logits_by_step  # transformers takes seconds to import
+
+    return logits_by_step(model, workload, batch, plain, reference)
 
 
 def run_baseline(
@@ -163,20 +190,28 @@ def run_baseline(
     model = build_plain(workload, workload.device, convert, trial.depth)
     steady(model, trial)
     batches = workload.step_batches(0, ranks.rank)
-    found = _run(
-        model, batches, trial, lambda: workload.precision.autocast(workload.device), trial.loss_scale
-    )
+    if workload.config.task == "train":
+        found = _run(
+            model, batches, trial, partial(workload.precision.autocast, workload.device), trial.loss_scale
+        )
+    else:
+        found = infer_outputs(model, workload, batches[0], plain=True, reference=reference)
     del model
     average_gradients(found, ranks)
     return {name: deviation(found[name], exact) for name, exact in reference.items()}
 
 
+def build_baseline(trial: Trial) -> nn.Module:
+    workload = trial.workload
+    return build_plain(
+        workload, workload.device, partial(cast, dtype=workload.precision.weights), trial.depth
+    )
+
+
 def find_randomness(trial: Trial, rank: int) -> tuple[bool, bool]:
     """(had dropout, still differs from run to run without it)."""
     workload = trial.workload
-    model = build_plain(
-        workload, workload.device, lambda value: cast(value, workload.precision.weights), trial.depth
-    )
+    model = build_baseline(trial)
     had_dropout = steady(model, trial)
     batch = workload.step_batches(0, rank)[0]
     runs = []

@@ -10,6 +10,7 @@ from distbench.models.batches import Batch
 from distbench.runtime.compiler import Compiler, uses_cuda_graphs
 from distbench.runtime.ranks import Ranks
 from distbench.tasks import Task
+from distbench.tasks.infer import Decoded
 from distbench.workload import Workload
 
 _MOST_EXTRA_WARMUPS = 3  # for guards that settle late; a model that needs more recompiles for ever
@@ -25,6 +26,7 @@ class Sample:
     compiled_calls: int
     new_graphs: int
     skipped: bool  # the loss scaler dropped the update
+    decoded: Decoded | None
 
 
 @dataclass
@@ -61,6 +63,7 @@ class Stepper:
             compiled_calls=compiler.calls - calls,
             new_graphs=compiler.graphs - graphs,
             skipped=self.task.loss_scale() < scale,
+            decoded=self.task.decoded(),
         )
         return self.ranks.gather(sample)
 

@@ -9,7 +9,7 @@ from rich.table import Table
 
 from distbench.arguments import Parser
 from distbench.compose import choices, load_config
-from distbench.config import Config
+from distbench.config import GENERATING_KINDS, Config
 from distbench.errors import EXIT_GOOD, BadInput
 from distbench.results.table import make_console, plain
 
@@ -43,7 +43,8 @@ def describe(config: Config) -> Entry:
     except BadInput:
         parameters = None
     wrap = [model.wrap] if isinstance(model.wrap, str) else model.wrap
-    return Entry(model.name, parameters, wrap, ["train", "infer"], config.batch_size, config.seq_len)
+    tasks = ["train", "infer", *(["generate"] if model.kind in GENERATING_KINDS else [])]
+    return Entry(model.name, parameters, wrap, tasks, config.batch_size, config.seq_len)
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -65,7 +65,7 @@ def from_hub(model: ModelConfig) -> Blueprint:
             )
         if model.pretrained and stored.get("quantization_config"):
             raise BadInput(f"{model.hub} is quantised; use model.pretrained=false or an unquantised copy")
-        config, changes = _make_config(config_class, stored, model.config)
+        config, changes = _make_config(config_class, stored | _special_tokens(source), model.config)
         config.name_or_path = source
         kind = model.kind or _kind(config)
         if kind not in _HEADS:
@@ -112,6 +112,18 @@ def _read_json(path: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise BadInput(f"{path} must hold a JSON object")
     return content
+
+
+def _special_tokens(source: str) -> dict[str, Any]:
+    """Those of generation_config.json, which transformers prefers, and which chat models extend."""
+    try:
+        found = cached_file(source, "generation_config.json")
+    except OSError:
+        return {}
+    stored = _read_json(found) if found else {}
+    return {
+        key: stored[key] for key in ("decoder_start_token_id", "eos_token_id") if stored.get(key) is not None
+    }
 
 
 def _decode_float(entry: dict[str, Any]) -> Any:

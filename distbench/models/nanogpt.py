@@ -27,36 +27,42 @@ class GPTConfig:
 
 
 class Attention(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: GPTConfig, layer_idx: int) -> None:
         super().__init__()
+        self.layer_idx = layer_idx
         self.heads = config.n_head
         self.dropout = config.dropout
         self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=config.bias)
         self.out = nn.Linear(config.n_embd, config.n_embd, bias=config.bias)
 
-    def forward(self, hidden: Tensor) -> Tensor:
+    def forward(self, hidden: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
         query, key, value = self.qkv(hidden).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        if cache is not None:
+            key, value = cache.update(key, value, self.layer_idx)
         dropout = self.dropout if self.training else 0.0
-        mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=dropout, is_causal=True)
+        causal = True if mask is None and query.shape[2] > 1 else False  # noqa: SIM210 (never a SymBool)
+        mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal)
         return self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class Block(nn.Module):
-    def __init__(self, config: GPTConfig) -> None:
+    def __init__(self, config: GPTConfig, layer_idx: int) -> None:
         super().__init__()
         self.attention_norm = nn.LayerNorm(config.n_embd, bias=config.bias)
-        self.attention = Attention(config)
+        self.attention = Attention(config, layer_idx)
         self.mlp_norm = nn.LayerNorm(config.n_embd, bias=config.bias)
         self.up = nn.Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
         self.down = nn.Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, hidden: Tensor) -> Tensor:
-        hidden = hidden + self.dropout(self.attention(self.attention_norm(hidden)))
+    def forward(self, hidden: Tensor, mask: Tensor | None = None, cache: Any = None) -> Tensor:
+        hidden = hidden + self.dropout(self.attention(self.attention_norm(hidden), mask, cache))
         return hidden + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(hidden)))))
 
 
 class GPT(nn.Module):
+    takes_cache = True
+
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         if config.n_embd % config.n_head:
@@ -65,7 +71,7 @@ class GPT(nn.Module):
         self.tokens = nn.Embedding(config.vocab_size, config.n_embd)
         self.positions = nn.Embedding(config.block_size, config.n_embd)
         self.dropout = nn.Dropout(config.dropout)
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.n_layer))
+        self.blocks = nn.ModuleList(Block(config, index) for index in range(config.n_layer))
         self.norm = nn.LayerNorm(config.n_embd, bias=config.bias)
         self.head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
         self.head.weight = self.tokens.weight
@@ -81,12 +87,22 @@ class GPT(nn.Module):
                 residual = name.endswith(("out.weight", "down.weight"))
                 nn.init.normal_(parameter, std=residual_std if residual else INIT_STD)
 
-    def forward(self, input_ids: Tensor, labels: Tensor | None = None) -> dict[str, Tensor]:
-        """As in transformers, `labels` line up with `input_ids` and are shifted here."""
-        positions = torch.arange(input_ids.shape[1], device=input_ids.device)
-        hidden = self.dropout(self.tokens(input_ids) + self.positions(positions))
+    def forward(
+        self,
+        input_ids: Tensor,
+        labels: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        position_ids: Tensor | None = None,
+        cache: Any = None,
+    ) -> dict[str, Any]:
+        """As in transformers, `labels` line up with `input_ids`. The last three serve generation."""
+        if position_ids is None:
+            position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
+        hidden = self.dropout(self.tokens(input_ids) + self.positions(position_ids))
         for block in self.blocks:
-            hidden = block(hidden)
+            hidden = block(hidden, attention_mask, cache)
+        if cache is not None:
+            return {"logits": self.head(self.norm(hidden[:, -1:])), "cache": cache}
         logits = self.head(self.norm(hidden))
         if labels is None:
             return {"logits": logits}

@@ -96,6 +96,9 @@ class Arm:
     tokens_per_step: int | float | None = None
     tokens_per_s: float | None = None
     sequences_per_s: float | None = None
+    ttft_ms: float | None = None
+    decode_tokens_per_s: float | None = None
+    token_latency_ms: dict[str, float] | None = None
     flops_per_step: int | float | None = None
     mfu: float | None = None
     peak_memory_bytes: int | None = None
@@ -135,6 +138,8 @@ class Accuracy:
     stage: Literal["sharding", "compiling"] | None = None
     failed_tensors: int | None = None
     baseline_error: float | None = None
+    tokens_matching: int | None = None
+    tokens_compared: int | None = None
     notes: list[str] = field(default_factory=list)
 
 
@@ -143,6 +148,7 @@ class Quality:
     first_loss: float | None = None
     last_loss: float | None = None
     token_accuracy: float | None = None
+    sample: dict[str, str] | None = None  # a prompt and its generated text
 
 
 @dataclass

@@ -87,6 +87,9 @@ def _rows(result: Result) -> list[Row]:
     return [
         ("step time (median)", lambda arm: arm.step_ms, milliseconds, speedup),
         ("tokens/s, all ranks", lambda arm: arm.tokens_per_s, "{:,.1f}".format, ""),
+        ("time to first token", lambda arm: arm.ttft_ms, milliseconds, ""),
+        ("decode tokens/s, all ranks", lambda arm: arm.decode_tokens_per_s, "{:,.1f}".format, ""),
+        ("token latency p50/p90/p99", lambda arm: arm.token_latency_ms, _latencies, ""),
         ("sequences/s, all ranks", lambda arm: arm.sequences_per_s, "{:,.2f}".format, ""),
         ("MFU (of measured matmul rate)" if measured else "MFU", lambda arm: arm.mfu, "{:.1%}".format, ""),
         ("peak memory, worst rank", lambda arm: arm.peak_memory_bytes, format_size, compression),
@@ -108,6 +111,10 @@ def _rows(result: Result) -> list[Row]:
     ]
 
 
+def _latencies(percentiles: dict[str, float]) -> str:
+    return "/".join(f"{ms:,.1f}" for ms in percentiles.values()) + " ms"
+
+
 def _facts(result: Result) -> list[tuple[str, str]]:
     facts = []
     if sharding := result.sharding:
@@ -127,6 +134,8 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         after = f", {quality.last_loss:.4f} after training" if trained else ""
         hits = "" if quality.token_accuracy is None else f", token accuracy {quality.token_accuracy:.1%}"
         facts.append(("quality", f"loss on the first batch {quality.first_loss:.4f}{after}{hits}"))
+    if quality.sample:
+        facts += [("prompt", f"...{quality.sample['prompt']}"), ("sample", quality.sample["text"])]
     if result.accuracy:
         facts += [("accuracy", "\n".join(_accuracy_lines(result.accuracy)))]
     facts += [("note", note) for note in result.notes]
@@ -162,4 +171,6 @@ def _accuracy_lines(accuracy: Accuracy) -> list[str]:
         error, allowance = ("not finite" if v is None else f"{v:.2e}" for v in (worst.error, worst.allowance))
         measure = "error in scale" if worst.measure == "scale" else "error"
         lines.append(f"worst: {worst.tensor} ({worst.arm}), {measure} {error}, allowed {allowance}")
+    if accuracy.tokens_compared:
+        lines.append(f"{accuracy.tokens_matching} of {accuracy.tokens_compared} tokens match unsharded eager")
     return lines + accuracy.notes

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, wraps
 from typing import Any
 from unittest import mock
 
@@ -17,9 +17,11 @@ from torch import nn
 from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch._dynamo.utils import counters
 
-from distbench.config import CompileConfig
+from distbench.config import EXPORTED, CompileConfig
 from distbench.errors import BadInput, InvalidRun, first_line, unknown
 from distbench.results.record import Compilation
+from distbench.runtime.export import Program, check_exporter, export
+from distbench.runtime.flatten import flatten
 
 # Blocks share their code, and dynamo's limit is per code object: each variant of a block (encoder,
 # decoder, dropout on or off, frozen weights) uses up one of the default 8.
@@ -27,11 +29,11 @@ _RECOMPILES_A_BLOCK = 8
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
-def check_backend(settings: CompileConfig, device: torch.device) -> None:
-    if settings.name == "none":
-        return
+def check_backend(settings: CompileConfig, device: torch.device, precision: str) -> None:
+    if settings.name in ("none", *EXPORTED):
+        return check_exporter(settings.name, device, precision)
     if settings.name not in torch.compiler.list_backends(exclude_tags=()):
-        offered = ["aot_eager", "eager", "none", *torch.compiler.list_backends()]
+        offered = ["aot_eager", "eager", "none", *EXPORTED, *torch.compiler.list_backends()]
         raise unknown("compile back end", settings.name, offered)
     if device.type != "cuda" and (settings.mode == "reduce-overhead" or settings.name == "cudagraphs"):
         raise BadInput(f"CUDA graphs need a CUDA device, and this run is on {device.type}")
@@ -62,27 +64,64 @@ class Compiler:
     scope: str | None = None
     in_compiled_arm: bool = False
     fell_back: set[str] = field(default_factory=set)  # modules that ran no graph in a compiled arm
+    _programs: dict[tuple[str, int], list[Program]] = field(default_factory=dict)
 
-    def apply(self, module: nn.Module, blocks: list[str]) -> None:
+    def apply(self, module: nn.Module, blocks: list[str], generates: bool = False) -> None:
         """Compiles forward alone, which leaves FSDP's hooks outside the graph."""
-        paths = blocks if self.settings.scope == "block" and blocks else [""]
-        self.scope = "model" if paths == [""] else "block"
+        self.scope = "block" if self.settings.scope == "block" and blocks else "model"
+        paths = blocks if self.scope == "block" else [""]
+        if generates:  # these import transformers
+            from distbench.models.decoding import encoder_paths
+            from distbench.runtime.layer_view import as_first_layer
+
+            paths = paths if self.scope == "block" else ["", *encoder_paths(module)]
         for path in paths:
-            part = module.get_submodule(path)
-            part.forward = self.compile(part.forward, path or type(module).__name__)
+            part, label = module.get_submodule(path), path or type(module).__name__
+            if self.settings.name in EXPORTED:
+                compiled = self._exported(part, label)
+            else:
+                compiled = self.compile(part.forward)
+            if generates and self.scope == "block":
+                compiled = as_first_layer(part, compiled)
+            part.forward = self._switched(part.forward, compiled, label)
 
-    def compile(self, function: Callable[..., Any], label: str) -> Callable[..., Any]:
-        compiled = torch.compile(function, backend=self._backend, dynamic=self.settings.dynamic)
+    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return torch.compile(function, backend=self._backend, dynamic=self.settings.dynamic)
 
-        def counted(*args: Any, **kwargs: Any) -> Any:
+    def _switched(
+        self, eager: Callable[..., Any], compiled: Callable[..., Any], label: str
+    ) -> Callable[..., Any]:
+        @wraps(eager)  # transformers reads signatures
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            if not self.in_compiled_arm:
+                return eager(*args, **kwargs)
             before = self.calls
             output = compiled(*args, **kwargs)
-            if self.in_compiled_arm and self.calls == before:
+            if self.calls == before:
                 self.fell_back.add(label)
             return output
 
-        counted.__wrapped__ = function  # type: ignore[attr-defined]  # transformers reads signatures
-        return counted
+        return forward
+
+    def _exported(self, part: nn.Module, label: str) -> Callable[..., Any]:
+        # One seed gives one set of weights, so the check's model runs the very programs that were timed.
+        programs = self._programs.setdefault((label, len(list(part.parameters()))), [])
+        eager = part.forward
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            tensors, outline = flatten((args, kwargs))
+            program = next((program for program in programs if program.takes(tensors, outline)), None)
+            if program is None:
+                self.in_compiled_arm = False  # a compiled encoder must not run while its model is traced
+                try:
+                    programs.append(program := export(part, eager, tensors, outline, self.settings))
+                finally:
+                    self.in_compiled_arm = True
+                self.graphs += 1
+            self.calls += 1
+            return program.call(tensors)
+
+        return run
 
     @cached_property
     def _backend(self) -> Callable[..., Any]:
@@ -139,7 +178,7 @@ class Compiler:
             graphs=self.graphs,
             graph_breaks=sum(reasons.values()),
             graph_break_reasons=reasons,
-            calls_captured=counters["stats"]["calls_captured"],
+            calls_captured=None if self.settings.name in EXPORTED else counters["stats"]["calls_captured"],
             cache_hits=counters["inductor"]["fxgraph_cache_hit"] if cached else None,
             cache_misses=counters["inductor"]["fxgraph_cache_miss"] if cached else None,
         )

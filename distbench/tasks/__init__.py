@@ -10,4 +10,8 @@ Task = Training | Inference
 
 
 def make_task(model: nn.Module, workload: Workload) -> Task:
+    if workload.config.task == "generate":
+        from distbench.tasks.generate import Generation  # transformers takes seconds to import
+
+        return Generation(model, workload)
     return Training(model, workload) if workload.config.task == "train" else Inference(model, workload)

@@ -1,6 +1,7 @@
 """One inference step: a forward pass with no labels and no gradients."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,6 +13,15 @@ from distbench.tasks.train import Mark, unmarked
 from distbench.workload import Workload
 
 _LOSS_KEYS = ("labels", "return_loss")
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """What one step of generation made on one rank."""
+
+    tokens: int  # real ones, in all sequences
+    sequences: int
+    token_ms: list[float]  # when each pass had chosen its tokens, from the start of the step
 
 
 def without_labels(batch: Batch, workload: Workload) -> Batch:
@@ -35,6 +45,9 @@ class Inference:
     def outputs(self, batch: Batch) -> Mapping[str, Any]:
         with torch.no_grad(), self.workload.precision.autocast(self.workload.device):
             return self.model(**without_labels(batch, self.workload))
+
+    def decoded(self) -> Decoded | None:
+        return None
 
     def loss_scale(self) -> float:
         return 1.0

@@ -75,6 +75,9 @@ class Training:
             for parameter, master in self._copies:
                 parameter.copy_(master)
 
+    def decoded(self) -> None:
+        return None
+
     def loss_scale(self) -> float:
         return self.scaler.get_scale()
 

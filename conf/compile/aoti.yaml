@@ -1,0 +1,3 @@
+# torch.export and AOTInductor, for task=infer and task=generate.
+name: aoti
+scope: model
