@@ -24,7 +24,7 @@ class Usage:
 
 
 def measure_memory(stepper: Stepper, name: str) -> Arm:
-    """An arm with its memory figures alone. Call it after the arm's warm-up, so that the optimizer's state exists."""
+    """An arm with only its memory figures. Call it after warm-up, when the optimizer has its state."""
     device, batches = stepper.ranks.device, stepper.next_batches()
 
     def step() -> None:

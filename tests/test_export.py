@@ -1,0 +1,62 @@
+"""compile=aoti and compile=onnx. Generation under ONNX Runtime is in test_generation.py."""
+
+from unittest import mock
+
+import pytest
+import torch
+from ranks_pool import TINY, custom
+
+from distbench.compose import load_config
+from distbench.errors import BadInput
+from distbench.workload import prepare
+
+
+def test_onnx_on_two_replicas_with_dynamic_shapes(pair):
+    result = pair.benchmark("model=toy", "task=infer", "compile=onnx", "compile.dynamic=true", "steps=3")
+    assert (result.status, result.sharding.strategy, result.compile.graphs) == ("pass", "none", 1)
+    assert (result.seq_lens, result.compiled.compiled_calls, result.eager.compiled_calls) == (
+        [16, 12, 8],
+        3,
+        0,
+    )
+    assert result.eager.peak_memory_bytes > 0
+    assert (result.compiled.peak_memory_bytes, result.compression_ratio) == (None, None)
+
+
+def test_wrong_export_is_caught(single):
+    result = single.benchmark(*custom("wrong_in_last_block"), "task=infer", "compile=onnx", "accuracy=only")
+    assert (result.status, result.accuracy.stage) == ("fail_accuracy", "compiling")
+
+
+def test_aoti_with_dynamic_shapes_and_freezing(single):
+    settings = ("compile=aoti", "compile.dynamic=true", "compile.freezing=true")
+    result = single.benchmark("model=toy", "task=infer", *settings, "steps=3")
+    assert (result.status, result.compile.graphs, result.compiled.compiled_calls) == ("pass", 1, 3)
+
+
+def test_aoti_generates_with_static_shapes(single):
+    one_layer = ("model=nanogpt", "model.config.n_layer=1", "generate.max_new_tokens=3")
+    result = single.benchmark(*one_layer, "task=generate", "compile=aoti", "accuracy=only")
+    assert (result.status, result.compile.graphs, result.accuracy.tokens_matching) == ("pass", 2, 6)
+
+
+@pytest.mark.parametrize("backend", ["aoti", "onnx"])
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("task=train", "no backward pass"),
+        ("task=infer parallel=fsdp", "use parallel=none"),
+        ("task=infer compile.scope=block", "whole model"),
+        ("task=infer compile.cpp_wrapper=true", "needs compile=inductor"),
+    ],
+)
+def test_refusals(backend, overrides, message):
+    with pytest.raises(BadInput, match=message):
+        load_config([f"compile={backend}", *overrides.split()])
+
+
+def test_missing_extra_gets_its_install_command():
+    config = load_config([*TINY, "task=infer", "compile=onnx"])
+    missing = mock.patch("importlib.util.find_spec", return_value=None)
+    with missing, pytest.raises(BadInput, match="pip install onnx onnxruntime onnxscript"):
+        prepare(config, torch.device("cpu"), 1, 1)
