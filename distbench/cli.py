@@ -11,6 +11,9 @@ from distbench.results.table import plain
 
 # Modules are imported on demand, so that the commands that need no torch start at once.
 COMMANDS = {
+    "run": ("distbench.jobs.run", "start and supervise one benchmark, with a process for each GPU"),
+    "sweep": ("distbench.jobs.sweep", "run a grid of benchmarks, or resume one"),
+    "submit": ("distbench.jobs.submit", "send a run or a sweep to SLURM"),
     "models": ("distbench.models.catalogue", "list the catalogue"),
 }
 

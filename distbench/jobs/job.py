@@ -1,9 +1,10 @@
 """One run from its first record to its last: what phase it is in, and what a failure there means."""
 
-import json
+import threading
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,68 +12,124 @@ from typing import TYPE_CHECKING
 
 from distbench.config import Config
 from distbench.errors import BadInput, InvalidRun, is_out_of_memory
-from distbench.jobs.progress import Progress
+from distbench.jobs.progress import Progress, complain
+from distbench.results.owner import this_process
 from distbench.results.record import Failure, ModelFacts, Result, Status
-from distbench.results.secrets import redact
-from distbench.results.store import RESULT_FILE, claim_folder, save_result, write_atomically
+from distbench.results.store import RESULT_FILE, claim_folder, save_result
 
 if TYPE_CHECKING:
     from distbench.runtime.ranks import Ranks
 
+Work = Callable[[Config, "Ranks", "Job"], None]
 _MOST_MESSAGE_CHARACTERS = 2000
+_MOST_TRACEBACK_CHARACTERS = 50_000
 
 
 @dataclass
 class Job:
-    """Every rank has one, and rank 0's is stored."""
+    """Every rank has one, and rank 0's is stored. Each call of phase, step or progress is a milestone."""
 
     result: Result
     folder: Path
     rank: int
-    _progress: Progress
-    _phase: str = "starting"
+    on_milestone: Callable[[str], None] = lambda phase: None
+    summarise: Callable[[], None] = lambda: None  # brings derived figures up to date before each save
+    phase_name: str = "starting"
     _on_error: Status = "model_fail_to_load"
     _start: float = field(default_factory=time.monotonic)
+    _writing: threading.Lock = field(default_factory=threading.Lock)
+    _closed: bool = False
+    _warned: bool = False
+
+    def __post_init__(self) -> None:
+        self._progress = Progress(speaks=self.rank == 0)
 
     def phase(self, name: str, on_error: Status = "eager_fail_to_run") -> None:
-        self._phase, self._on_error = name, on_error
+        self.phase_name, self._on_error = name, on_error
+        self.on_milestone(name)
         self._progress.phase(name)
         self.save()
 
     def step(self, arm: str) -> None:
         """Says that a step of this arm begins."""
         self._on_error = "eager_fail_to_run" if arm == "eager" else "fail_to_run"
+        self.on_milestone(self.phase_name)
 
     def progress(self, done: int, total: int) -> None:
+        self.on_milestone(self.phase_name)
         self._progress.count(done, total)
+        if done.bit_count() == 1:  # after 1, 2, 4... steps: SIGKILL of rank 0 then costs at most half
+            self.save()
 
     def save(self) -> None:
+        with self._writing:
+            if self._closed or self.rank != 0:
+                return
+            self._refresh()
+            try:
+                save_result(self.folder, self.result)
+            except OSError as error:
+                if not self._warned:
+                    complain(f"cannot write to {self.folder}: {error.strerror}; the run goes on")
+                self._warned = True
+
+    def close(self) -> Result:
+        """The record as it stands. This job never writes it again, whichever thread asks."""
+        with self._writing:
+            self._closed = True
+            self._progress.close()
+            self._refresh()
+        return self.result
+
+    def explain(self, error: BaseException) -> tuple[Status, Failure]:
+        invalid = isinstance(error, InvalidRun)
+        status = "invalid" if invalid else "OOM" if is_out_of_memory(error) else self._on_error
+        message = str(error) if invalid else f"{type(error).__name__}: {error}"
+        trace = "".join(traceback.format_exception(error))[-_MOST_TRACEBACK_CHARACTERS:]
+        return status, Failure(self.rank, message.strip()[:_MOST_MESSAGE_CHARACTERS], self.phase_name, trace)
+
+    def _refresh(self) -> None:
+        self.summarise()
         self.result.seconds = time.monotonic() - self._start
-        if self.rank == 0:
-            save_result(self.folder, self.result)
 
 
-def run_job(
-    config: Config, arguments: Sequence[str], ranks: "Ranks", work: Callable[[Config, "Ranks", Job], None]
-) -> Job:
-    """Runs `work` and stores how it ended. Bad input is raised instead, and leaves no result."""
-    started = datetime.now(UTC).isoformat(timespec="seconds")
-    result = Result(config=asdict(config), model=ModelFacts(config.model.name), started=started)
-    result.arguments = list(arguments)
-    job = Job(result, _claim(config, result, ranks), ranks.rank, Progress(speaks=ranks.rank == 0))
+def first_record(config: Config, arguments: Sequence[str], world_size: int | None) -> Result:
+    return Result(
+        config=asdict(config),
+        model=ModelFacts(config.model.name),
+        started=datetime.now(UTC).isoformat(timespec="seconds"),
+        arguments=list(arguments),
+        environment={"world_size": world_size} if world_size else {},
+        owner=this_process(),
+    )
+
+
+def withdraw(folder: Path) -> None:
+    """Bad input leaves no result, so that the corrected command can use the same folder."""
+    with suppress(OSError):
+        (folder / RESULT_FILE).unlink()
+        folder.rmdir()
+
+
+def run_job(config: Config, arguments: Sequence[str], ranks: "Ranks", work: Work) -> Job:
+    """Runs `work` in a process that lives on, and stores how it ended. Bad input is raised instead.
+
+    Nothing watches it, and each rank knows only its own error: rank.run_rank is the guarded form.
+    """
+    result = first_record(config, arguments, ranks.world_size)
+    job = Job(result, _claim(config, result, ranks), ranks.rank)
     try:
         work(config, ranks, job)
     except BadInput:
         if ranks.rank == 0:
-            (job.folder / RESULT_FILE).unlink()
-            if not any(job.folder.iterdir()):
-                job.folder.rmdir()
+            withdraw(job.folder)
         raise
     except Exception as error:
-        _record_failure(job, error)
+        result.status, result.error = job.explain(error)
     finally:
-        job._progress.close()
-    job.save()
+        job.close()
+    if ranks.rank == 0:
+        save_result(job.folder, result)
     return job
 
 
@@ -88,19 +145,3 @@ def _claim(config: Config, result: Result, ranks: "Ranks") -> Path:
         raise outcome
     assert outcome is not None
     return outcome
-
-
-def _record_failure(job: Job, error: Exception) -> None:
-    """A rank that fails takes its peers' connections with it, so the earliest failure is the cause."""
-    status = (
-        "invalid" if isinstance(error, InvalidRun) else "OOM" if is_out_of_memory(error) else job._on_error
-    )
-    message = str(error) if isinstance(error, InvalidRun) else f"{type(error).__name__}: {error}"
-    failure = Failure(
-        job.rank, message.strip()[:_MOST_MESSAGE_CHARACTERS], job._phase, traceback.format_exc()
-    )
-    report = {"time": time.time(), "status": status, "failure": asdict(failure)}
-    write_atomically(job.folder / f"failure-rank{job.rank}.json", json.dumps(redact(report)))
-    reports = [json.loads(path.read_text()) for path in job.folder.glob("failure-rank*.json")]
-    first = min(reports, key=lambda report: report["time"])
-    job.result.status, job.result.error = first["status"], Failure(**first["failure"])

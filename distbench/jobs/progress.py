@@ -3,9 +3,22 @@
 import sys
 import threading
 import time
+from contextlib import suppress
+
+from distbench.results.secrets import redact
+from distbench.results.table import plain
 
 _HEARTBEAT_S = 30.0
 _LEAST_GAP_S = 5.0
+
+
+def say(text: object) -> None:
+    with suppress(OSError):  # a closed terminal or a full log is no reason to lose a run
+        print(plain(redact(str(text))), file=sys.stderr, flush=True)
+
+
+def complain(problem: object) -> None:
+    say(f"distbench: {problem}")
 
 
 class Progress:
@@ -31,7 +44,7 @@ class Progress:
     def _say(self, text: str) -> None:
         self._last_line = time.monotonic()
         if self._speaks:
-            print(f"[distbench {self._last_line - self._start:4.0f} s] {text}", file=sys.stderr, flush=True)
+            say(f"[distbench {self._last_line - self._start:4.0f} s] {text}")
 
     def _keep_talking(self) -> None:
         while not self._closed.wait(self._last_line + _HEARTBEAT_S - time.monotonic()):

@@ -160,6 +160,16 @@ class WandbRun:
     message: str | None = None
 
 
+@dataclass
+class Owner:
+    """The process that writes a record, so that a reader can tell whether `running` is still true."""
+
+    machine: str  # within it, pid means this process
+    pid: int
+    created: float
+    slurm_job: str | None = None
+
+
 @dataclass(kw_only=True)
 class Result:
     schema_version: int = SCHEMA_VERSION
@@ -185,6 +195,7 @@ class Result:
     quality: Quality = field(default_factory=Quality)
     notes: list[str] = field(default_factory=list)
     wandb: WandbRun | None = None
+    owner: Owner | None = None
 
     def arms(self) -> dict[str, Arm]:
         """The arms that have figures, by name."""

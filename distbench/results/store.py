@@ -11,7 +11,8 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from distbench.errors import BadInput
-from distbench.results.record import SCHEMA_VERSION, Result
+from distbench.results.owner import is_abandoned
+from distbench.results.record import SCHEMA_VERSION, Failure, Result
 from distbench.results.secrets import redact
 from distbench.textfile import read_text
 
@@ -38,8 +39,7 @@ def claim_folder(output_dir: str | None, result: Result) -> Path:
     """Stores the first record of a run, in `output_dir` or in a new folder under outputs/."""
     try:
         if output_dir is None:
-            os.makedirs("outputs", exist_ok=True)
-            folder = _new_folder(Path("outputs"), result.model.name)
+            folder = new_folder(result.model.name)
         else:
             folder = Path(output_dir).expanduser()
             folder.mkdir(parents=True, exist_ok=True)
@@ -58,7 +58,9 @@ def claim_folder(output_dir: str | None, result: Result) -> Path:
     return folder
 
 
-def _new_folder(parent: Path, name: str) -> Path:
+def new_folder(name: str) -> Path:
+    parent = Path("outputs")
+    os.makedirs(parent, exist_ok=True)
     stem = time.strftime("%Y-%m-%d_%H-%M-%S_") + re.sub(r"[^\w.-]", "_", name)[:80]
     attempt = 1
     while True:
@@ -89,12 +91,25 @@ def load_result(path: str | Path) -> Result:
     path = Path(path)
     if path.is_dir():
         path = path / RESULT_FILE
+    result = read_as_stored(path)
+    if result.status == "running" and is_abandoned(result.owner, path):
+        result = read_as_stored(path)  # the owner may have finished just now
+        if result.status == "running":
+            result.status, result.error = "killed", Failure(None, "its processes ended without a verdict")
+    return result
+
+
+def read_as_stored(path: Path) -> Result:
     try:
         stored = json.loads(read_text(path, MAX_RESULT_CHARACTERS))
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is corrupt: {error}") from None
+    return from_json(stored, path)
+
+
+def from_json(stored: object, path: Path) -> Result:
     version = stored.get("schema_version") if isinstance(stored, dict) else None
-    if not isinstance(version, int) or "status" not in stored:
+    if not isinstance(stored, dict) or not isinstance(version, int) or "status" not in stored:
         raise BadInput(f"{path} is not a distbench result: it has no schema_version or no status")
     if version > SCHEMA_VERSION:
         raise BadInput(f"{path} has the newer format {version}; upgrade distbench to read it")

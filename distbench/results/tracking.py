@@ -10,6 +10,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import uuid
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -25,12 +26,13 @@ from distbench.results.store import load_result
 
 _INIT_TIMEOUT_S = 6  # the client tries about three times
 _FINISH_TIMEOUT_S = 15
-_ONLINE_LIMIT_S = 35
+_ONLINE_LIMIT_S = 33
+_HURRIED_LIMIT_S = 18  # torchrun and SLURM send SIGKILL 30 s after SIGTERM
 _OFFLINE_LIMIT_S = 20
 _REPLY = "distbench-wandb: "
 
 
-def log_to_wandb(folder: Path, mode: str) -> WandbRun | None:
+def log_to_wandb(folder: Path, mode: str, hurry: bool = False) -> WandbRun | None:
     """Logs the result stored in `folder`, offline if the server fails. Never raises."""
     if mode == "auto":
         mode = {"offline": "offline", "dryrun": "offline", "disabled": "disabled"}.get(
@@ -38,10 +40,13 @@ def log_to_wandb(folder: Path, mode: str) -> WandbRun | None:
         )
     if mode == "disabled":
         return None
-    run = _in_child(folder, mode, _OFFLINE_LIMIT_S if mode == "offline" else _ONLINE_LIMIT_S)
+    # One id for both tries, so that a later `wandb sync` completes a half-sent run and adds no second one.
+    run_id = uuid.uuid4().hex[:12]
+    online_limit_s = _HURRIED_LIMIT_S if hurry else _ONLINE_LIMIT_S
+    run = _in_child(folder, mode, run_id, _OFFLINE_LIMIT_S if mode == "offline" else online_limit_s)
     if run.mode != "failed" or mode == "offline":
         return run
-    fallback = _in_child(folder, "offline", _OFFLINE_LIMIT_S)
+    fallback = _in_child(folder, "offline", run_id, _OFFLINE_LIMIT_S)
     fallback.message = fallback.message or f"logging online failed: {run.message}"
     return fallback
 
@@ -55,11 +60,11 @@ def describe(run: WandbRun) -> str:
     return f"offline{reason}; to upload it: wandb sync {shlex.quote(str(run.directory))}"
 
 
-def _in_child(folder: Path, mode: str, limit_s: float) -> WandbRun:
+def _in_child(folder: Path, mode: str, run_id: str, limit_s: float) -> WandbRun:
     # With WANDB_SILENT, looking for a login needs no network.
     environment = {"WANDB_ERROR_REPORTING": "false", **os.environ, "WANDB_SILENT": "true"}
     environment.pop("WANDB_MODE", None)
-    command = [sys.executable, "-m", __name__, str(folder), mode]
+    command = [sys.executable, "-m", __name__, str(folder), mode, run_id]
     try:
         child = subprocess.Popen(
             command,
@@ -96,7 +101,7 @@ def _end_with_descendants(child: subprocess.Popen[str]) -> None:
     child.wait()
 
 
-def _log(result: Result, folder: Path, asked: str) -> WandbRun:
+def _log(result: Result, folder: Path, asked: str, run_id: str) -> WandbRun:
     import wandb
 
     logged_in = asked != "offline" and wandb.login(prompt=False, verify=False)
@@ -104,6 +109,7 @@ def _log(result: Result, folder: Path, asked: str) -> WandbRun:
     options = result.config["wandb"]
     run = wandb.init(
         mode=mode,
+        id=run_id,
         dir=folder.resolve(),
         project=options["project"] or os.environ.get("WANDB_PROJECT") or "distbench",
         entity=options["entity"],
@@ -146,4 +152,4 @@ def _default_name(result: Result) -> str:
 
 if __name__ == "__main__":
     run_folder = Path(sys.argv[1])
-    print(_REPLY + json.dumps(asdict(_log(load_result(run_folder), run_folder, sys.argv[2]))))
+    print(_REPLY + json.dumps(asdict(_log(load_result(run_folder), run_folder, *sys.argv[2:]))))

@@ -64,6 +64,8 @@ def join(asked_device: str, timeout_s: float) -> Ranks:
         # gloo stays, for the shards that cpu_offload keeps on the host.
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
     timeout = timedelta(seconds=timeout_s)
+    # A device mesh makes its groups with these defaults, and takes no timeout of its own.
+    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         dist.init_process_group(backend, timeout=timeout)
     else:

@@ -1,0 +1,68 @@
+"""Signals, clocks and process trees, for those who wait on other processes."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36
+_LONGEST_TICK_S = 2.0
+
+
+def ending_signals() -> list[signal.Signals]:
+    """SIGHUP is left out under nohup."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
+
+
+def on_ending_signals(handle: Callable[[int], object]) -> None:
+    for number in ending_signals():
+        signal.signal(number, lambda received, _frame: handle(received))
+
+
+class Stopwatch:
+    """Must be read often. It skips long gaps, so a job that was suspended whole is not thought hung."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._seconds, self._read = 0.0, time.monotonic()
+
+    def read(self) -> float:
+        now = time.monotonic()
+        self._seconds += min(now - self._read, _LONGEST_TICK_S)
+        self._read = now
+        return self._seconds
+
+
+def adopt_orphans() -> None:
+    """Keeps descendants findable when their parent dies. Only Linux can."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def descendants() -> list[psutil.Process]:
+    return psutil.Process().children(recursive=True)
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with suppress(psutil.Error):
+            process.kill()
+
+
+def usable_cores() -> int:
+    """Physical cores, since matrix products gain nothing from a core's second thread."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def share_cores(processes: int) -> None:
+    """Gives each of the processes that will start here an equal share, unless the user chose one."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))

@@ -1,0 +1,48 @@
+"""The end of every run, good or bad: store it, show it, and only then tell wandb."""
+
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from distbench.errors import EXIT_FAILED, EXIT_GOOD
+from distbench.jobs.progress import complain
+from distbench.results.record import GOOD_STATUSES, Result
+from distbench.results.store import RESULT_FILE, load_result, save_result
+from distbench.results.table import plain, print_result
+from distbench.results.tracking import describe, log_to_wandb
+
+
+def publish(folder: Path, result: Result, quiet: bool = False) -> int:
+    """Returns the exit code."""
+    home = _store(folder, result)
+    if not quiet:
+        with suppress(OSError):  # the terminal may be gone
+            print_result(load_result(home) if home else result)
+            if home:
+                print(plain(f"result    {home / RESULT_FILE}"), flush=True)
+    if home is None:
+        return EXIT_FAILED
+    result.wandb = log_to_wandb(home, result.config["wandb"]["mode"], hurry=result.status == "killed")
+    if result.wandb:
+        with suppress(OSError):
+            save_result(home, result)
+            if not quiet:
+                print(plain(f"wandb     {describe(result.wandb)}"), flush=True)
+    return EXIT_GOOD if home == folder and result.status in GOOD_STATUSES else EXIT_FAILED
+
+
+def _store(folder: Path, result: Result) -> Path | None:
+    """Where the result now lies. If its own folder is full or gone, another disk may have room."""
+    try:
+        save_result(folder, result)
+        return folder
+    except OSError as error:
+        problem = f"cannot write {folder / RESULT_FILE}: {error.strerror}"
+    try:
+        refuge = Path(tempfile.mkdtemp(prefix="distbench-rescued-"))
+        save_result(refuge, result)
+    except OSError:
+        complain(f"{problem}; the figures are only in this output")
+        return None
+    complain(f"{problem}; the result is in {refuge} instead")
+    return refuge
