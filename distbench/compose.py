@@ -7,12 +7,14 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import yaml
 from hydra import compose, initialize_config_dir
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Glob, RangeSweep
 from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -102,6 +104,29 @@ def _value(key: str, text: str) -> Any:
     if parsed.is_sweep_override():
         raise BadInput(f"{key}={text} is a sweep: use `distbench sweep`, or write a list as [A,B]")
     return parsed.value()
+
+
+def sweep_values(key: str, text: str, config_dir: str | None, most: int) -> list[str]:
+    """The values that KEY=TEXT stands for, each as load_config reads it. Stops after `most` + 1."""
+    try:
+        parsed = _parser().parse_override(f"value={text}")
+    except HydraException:
+        return [text]  # a path, or a mistake that load_config will name
+    if not parsed.is_sweep_override():
+        return [text]
+    if parsed.is_interval_sweep():
+        raise BadInput(f"{key}={text} has no end of values; list them, or use range(START,STOP,STEP)")
+    sweep = parsed.value()
+    if isinstance(sweep, Glob):
+        return sweep.filter(choices(key, *([Path(config_dir).expanduser()] if config_dir else [])))
+    if isinstance(sweep, RangeSweep):
+        if not sweep.step:
+            raise BadInput(f"{key}={text} has a step of 0")
+        sweep.shuffle = sweep.shuffle and (sweep.stop - sweep.start) / sweep.step <= most  # or it lists all
+    values = list(islice(parsed.sweep_string_iterator(), most + 1))
+    if key in TEXT_KEYS:  # these are read as they stand, so Hydra's escapes must go
+        return [value if value[0] in "'\"" else re.sub(r"\\(.)", r"\1", value) for value in values]
+    return values
 
 
 def _compose(selections: list[str], user_dir: Path, config_name: str) -> DictConfig:

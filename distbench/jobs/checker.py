@@ -1,0 +1,138 @@
+"""Asks torch about devices and points, in a child process that is gone before anything is measured.
+
+In the supervisor itself, torch would hold host memory and a CUDA context throughout the sweep.
+"""
+
+import multiprocessing
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+from distbench.config import Config
+from distbench.errors import BadInput
+from distbench.jobs.points import Point, counter, refusal
+from distbench.jobs.processes import usable_cores
+from distbench.jobs.progress import say
+
+_IMPORT_ALLOWANCE_S = 120
+_CPU_RANKS = 2  # the fewest that shard; more would only divide the same memory bandwidth
+
+
+class Checker:
+    def __init__(self, config_dir: str | None) -> None:
+        self._config_dir = config_dir
+        self._child: tuple[Any, Connection] | None = None
+
+    def __enter__(self) -> "Checker":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._child:
+            process, connection = self._child
+            process.kill()
+            process.join()
+            connection.close()
+            self._child = None
+
+    def with_nproc(self, point: Point) -> Point:
+        """One process for each GPU, unless the user chose."""
+        if point.nproc:
+            return point
+        config = point.config
+        devices = 0 if config.device == "cpu" else self._ask(_count_devices, config)
+        if devices is None:
+            raise BadInput(
+                "torch cannot count the devices here; try `python -c 'import torch'`, or set nproc"
+            )
+        if config.parallel.name == "none":
+            return replace(point, nproc=1)  # more would be unrelated copies
+        return replace(point, nproc=devices or min(_CPU_RANKS, usable_cores()))
+
+    def check(self, points: Sequence[Point], here: bool) -> None:
+        """Raises BadInput for the first point that cannot work, on this machine's devices if `here`."""
+        seen, count = set(), counter("checking", len(points))
+        for point in points:
+            shape = repr((replace(point.config, seed=0, steps=1, output_dir=None), point.nproc, point.nodes))
+            try:
+                if shape not in seen and not self._ask(
+                    _prepare, point.config, point.nodes, point.nproc, here
+                ):
+                    say(f"{point.label} did not load; it will run all the same, to record why")
+            except BadInput as error:
+                raise refusal(point.varied, error) from None
+            seen.add(shape)
+            count()
+
+    def _ask(self, function: Callable[..., Any], config: Config, *more: object) -> Any:
+        """None if the function failed, crashed or hung."""
+        if self._child is None:
+            context = multiprocessing.get_context("spawn")
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, self._config_dir))
+            process.start()
+            theirs.close()
+            self._child = process, ours
+        connection = self._child[1]
+        try:
+            connection.send((function, (config, *more)))
+            if not connection.poll(config.timeout + _IMPORT_ALLOWANCE_S):
+                raise TimeoutError
+            answer = connection.recv()
+        except (EOFError, OSError):
+            self.__exit__()
+            return None
+        if isinstance(answer, BadInput):
+            raise answer
+        return answer
+
+
+def _serve(connection: Connection, config_dir: str | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a model's prints must not mix with a job id
+    sys.path.insert(0, os.getcwd())  # as in a rank, which `python -m` starts
+    if config_dir:
+        sys.path.append(os.path.abspath(os.path.expanduser(config_dir)))
+    while True:
+        try:
+            function, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send(function(*arguments))
+        except BadInput as error:
+            connection.send(BadInput(str(error)))
+        except Exception:
+            connection.send(None)
+
+
+def _count_devices(config: Config) -> int:
+    import torch
+
+    from distbench.runtime.ranks import choose_device
+
+    return 0 if choose_device(config.device, 0, 1).type == "cpu" else torch.accelerator.device_count()
+
+
+def _prepare(config: Config, nodes: int, nproc: int, here: bool) -> bool:
+    from distbench.runtime.ranks import choose_device
+    from distbench.workload import prepare
+
+    if not here and config.device != "cpu":
+        config = _without_gpu(config)
+    prepare(config, choose_device(config.device, 0, nproc), nodes * nproc, nproc)
+    return True
+
+
+def _without_gpu(config: Config) -> Config:
+    """A login node has no GPU though its jobs do, so what needs one is left for them to check."""
+    name = "inductor" if config.compile.name == "cudagraphs" else config.compile.name
+    return replace(
+        config,
+        device="cpu",
+        parallel=replace(config.parallel, cpu_offload=False),
+        compile=replace(config.compile, name=name, mode="default"),
+    )

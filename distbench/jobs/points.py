@@ -1,0 +1,216 @@
+"""The launches that a command stands for: their arguments, their folders, and which are left to do."""
+
+import argparse
+import hashlib
+import json
+import os
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+from distbench.arguments import Parser, add_config_options
+from distbench.compose import load_config
+from distbench.config import Config
+from distbench.errors import BadInput
+from distbench.jobs.grid import Settings, whole_number
+from distbench.jobs.progress import say
+from distbench.results.record import GOOD_STATUSES, Failure, Result
+from distbench.results.secrets import redact
+from distbench.results.store import RESULT_FILE, load_result, new_folder, save_result
+
+MAX_PROCESSES_A_NODE = 1024
+LAUNCH_KEYS = ("nproc", "nodes")
+_MOST_NAME_CHARACTERS = 100
+_DIGEST_CHARACTERS = 10
+_PROGRESS_GAP_S = 5
+
+
+@dataclass(frozen=True)
+class Point:
+    config: Config
+    arguments: list[str]  # of `-m distbench`
+    nproc: int | None  # a node; None until a default is chosen
+    nodes: int
+    varied: Settings  # how it differs from the other points
+    repeat: int = 1
+
+    @property
+    def folder(self) -> Path:
+        return Path(str(self.config.output_dir)).expanduser()
+
+    @property
+    def world_size(self) -> int | None:
+        return self.nproc and self.nproc * self.nodes
+
+    @property
+    def label(self) -> str:
+        settings = " ".join(f"{key}={text}" for key, text in self.varied.items())
+        return redact(settings or f"model={self.config.model.name}")
+
+    @property
+    def title(self) -> str:
+        return self.label + (f" repeat={self.repeat}" if self.repeat > 1 else "")
+
+    def placed(self, folder: Path) -> "Point":
+        config = replace(self.config, output_dir=str(folder))
+        return replace(self, config=config, arguments=[*self.arguments, _text("output_dir", str(folder))])
+
+    def named_for_wandb(self, group: str) -> "Point":
+        """The user's own group and name stay."""
+        wandb, name = self.config.wandb, self.title[:128]
+        added = {key: text for key, text in (("group", group), ("name", name)) if not getattr(wandb, key)}
+        arguments = [*self.arguments, *(_text(f"wandb.{key}", text) for key, text in added.items())]
+        wandb = replace(wandb, group=wandb.group or group, name=wandb.name or name)
+        return replace(self, config=replace(self.config, wandb=wandb), arguments=arguments)
+
+
+def _text(key: str, text: str) -> str:
+    """An override that is read as exactly this text: neither an interpolation, nor null, nor quoted."""
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    if text == "null" or text[0] in "'\"":
+        text = "'" + text.replace("'", "\\'") + "'"
+    return f"{key}={text}"
+
+
+def command_parser(name: str, usage: str, description: str) -> Parser:
+    parser = Parser(
+        prog=f"distbench {name}",
+        usage=f"distbench {name} {usage}",
+        description=description,
+        epilog="`python -m distbench --help` lists the keys of a benchmark.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add_config_options(parser)
+    return parser
+
+
+def add_retry_option(parser: Parser) -> None:
+    parser.add_argument("--retry", "--retry-failed", action="store_true", help="run failed points again too")
+
+
+def compose_points(grid: Sequence[Settings], options: argparse.Namespace) -> list[Point]:
+    """Refuses the whole grid if one point's config cannot work. Needs no torch."""
+    varying = {key for key in set().union(*grid) if len({settings.get(key) for settings in grid}) > 1}
+    files = [f"--config-dir={Path(options.config_dir).expanduser().absolute()}"] if options.config_dir else []
+    files += [f"--config-name={options.config_name}"] if options.config_name != "config" else []
+    points, count = [], counter("reading", len(grid))
+    for settings in grid:
+        varied = {key: text for key, text in settings.items() if key in varying}
+        overrides = [f"{key}={text}" for key, text in settings.items() if key not in LAUNCH_KEYS]
+        nproc = (
+            whole_number("nproc", settings["nproc"], 1, MAX_PROCESSES_A_NODE) if "nproc" in settings else None
+        )
+        nodes = whole_number("nodes", settings.get("nodes", "1"))
+        try:
+            config = load_config(overrides, options.config_dir, options.config_name)
+        except BadInput as error:
+            raise refusal(varied, error) from None
+        points.append(Point(config, [*files, *overrides], nproc, nodes, varied))
+        count()
+    return points
+
+
+def refusal(varied: Settings, problem: object) -> BadInput:
+    where = " ".join(f"{key}={text}" for key, text in varied.items())
+    return BadInput(f"at {where}: {problem}" if where else str(problem))
+
+
+def counter(doing: str, total: int) -> Callable[[], None]:
+    done, said = 0, time.monotonic()
+
+    def count() -> None:
+        nonlocal done, said
+        done += 1
+        if done < total and time.monotonic() - said > _PROGRESS_GAP_S:
+            said = time.monotonic()
+            say(f"{doing} point {done}/{total}")
+
+    return count
+
+
+def output_folder(config: Config, name: str) -> Path:
+    """The folder that the user chose, or a new one under outputs/. It exists and can be written."""
+    try:
+        folder = Path(config.output_dir).expanduser() if config.output_dir else new_folder(name)
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise BadInput(f"cannot write to {config.output_dir or 'outputs'}: {error.strerror}") from None
+    if not os.access(folder, os.W_OK):
+        raise BadInput(f"cannot write to {folder}: Permission denied")
+    return folder
+
+
+def wandb_group(root: Path) -> str:
+    """The same when a sweep resumes, and another for a folder of the same name elsewhere."""
+    place = root.resolve()
+    return os.environ.get("WANDB_RUN_GROUP") or f"{place.name[:64]}-{_digest(str(place))[:6]}"
+
+
+def place_points(points: Sequence[Point], root: Path, repeats: int) -> list[Point]:
+    """A folder is known by a digest of what is measured, so a changed config never inherits a result."""
+    known = {path.name[-_DIGEST_CHARACTERS:]: path.name for path in root.glob("*")}
+    distinct = {_identity(point): point for point in points}
+    placed = []
+    # Repeats come last, so that a sweep that is cut short has every point once.
+    for repeat in range(1, repeats + 1):
+        for identity, point in distinct.items():
+            digest = _digest(f"{identity} {repeat}")
+            point = replace(point, repeat=repeat)
+            stem = re.sub(r"[^A-Za-z0-9_.=,-]", "_", point.title.replace(" ", ","))[:_MOST_NAME_CHARACTERS]
+            point = point.placed(root / known.get(digest, f"{stem}_{digest}"))
+            placed.append(point.named_for_wandb(wandb_group(root)))
+    return placed
+
+
+def _identity(point: Point) -> str:
+    # These change no figure, so a point that timed out can be retried with a longer timeout.
+    aside = ("output_dir", "wandb", "timeout")
+    config = {key: value for key, value in asdict(point.config).items() if key not in aside}
+    swept_aside = {key: text for key, text in point.varied.items() if key.split(".")[0] in aside}
+    return json.dumps([config, swept_aside, point.nproc, point.nodes], sort_keys=True, default=str)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:_DIGEST_CHARACTERS]
+
+
+def stored_result(point: Point) -> Result | None:
+    """None if there is none that can be read."""
+    with suppress(BadInput):
+        return load_result(point.folder / RESULT_FILE)
+    return None
+
+
+def belongs_to_this_job(result: Result) -> bool:
+    """A requeued SLURM job keeps its id."""
+    job = os.environ.get("SLURM_JOB_ID")
+    return bool(job and result.owner and result.owner.slurm_job == job)
+
+
+def is_due(result: Result | None, retry: bool) -> bool:
+    """A killed point never finished, so it runs again. Any other failure is a result."""
+    if result is None or result.status == "killed":
+        return True
+    return retry and result.status not in (*GOOD_STATUSES, "running")
+
+
+def set_aside(point: Point, earlier: Result | None) -> None:
+    """Keeps an earlier attempt, under a name that no search for results finds."""
+    path = point.folder / RESULT_FILE
+    if not os.path.lexists(path):
+        return
+    if earlier and earlier.status == "running":
+        earlier.status, earlier.error = "killed", Failure(None, "its job was requeued")
+    number = 1
+    while (kept := point.folder / f"attempt-{number}.json").exists():
+        number += 1
+    try:
+        if earlier:
+            save_result(point.folder, earlier)  # it may say `running` on disk
+        path.rename(kept)
+    except OSError as error:
+        raise BadInput(f"cannot write to {point.folder}: {error.strerror}") from None

@@ -1,0 +1,150 @@
+"""Starts a launcher, and sees to it that it ends, leaves no process and leaves a finished record.
+
+The run's own watchdog does nearly all of that. This covers the launcher's failures, and the watchdog's.
+"""
+
+import os
+import signal
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput
+from distbench.jobs.job import first_record
+from distbench.jobs.points import Point, belongs_to_this_job
+from distbench.jobs.processes import Stopwatch, adopt_orphans, descendants, kill, on_ending_signals
+from distbench.jobs.publish import publish
+from distbench.results.owner import is_abandoned
+from distbench.results.record import GOOD_STATUSES, Failure, Status
+from distbench.results.store import RESULT_FILE, read_as_stored
+
+LOG_FILE = "log.txt"
+_START_ALLOWANCE_S = 600  # torchrun waits as long for its other nodes
+_SILENCE_ALLOWANCE_S = 30
+_WIND_DOWN_S = 60  # time for wandb
+_LOG_TAIL_BYTES = 4096
+
+
+@dataclass
+class Interruption:
+    """Ctrl-C or SIGTERM. The first asks the run to end, and a second Ctrl-C insists."""
+
+    received: signal.Signals | None = None
+    insists: bool = False
+
+    def catch(self) -> "Interruption":
+        on_ending_signals(self._note)
+        return self
+
+    def _note(self, number: int) -> None:
+        self.insists = self.received is not None and number == signal.SIGINT
+        self.received = self.received or signal.Signals(number)
+
+
+def supervise(
+    launcher: Sequence[str],
+    point: Point,
+    interruption: Interruption,
+    *,
+    to_log: bool = False,
+    record_refusal: bool = False,
+) -> int:
+    """Runs `launcher` with the point's arguments, and returns the exit code."""
+    adopt_orphans()
+    others = set(descendants())
+    with ExitStack() as stack:
+        try:
+            point.folder.mkdir(parents=True, exist_ok=True)
+            log = stack.enter_context((point.folder / LOG_FILE).open("ab")) if to_log else None
+        except OSError as error:
+            raise BadInput(f"cannot write to {point.folder}: {error.strerror}") from None
+        stack.callback(_end_descendants, others)
+        # In its own session, Ctrl-C reaches it once, through this process.
+        child = subprocess.Popen(
+            [*launcher, *point.arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        hung = _wait(child, point, interruption)
+        if not hung:
+            _await_watchdog(others, interruption)
+
+    if child.returncode == EXIT_BAD_INPUT and not record_refusal:
+        return EXIT_BAD_INPUT
+    if hung:
+        return _conclude(point, "timeout", "the launcher and its ranks stopped answering", to_log)
+    if interruption.received:
+        return _conclude(point, "killed", f"received {interruption.received.name}", to_log)
+    ending = f"the launcher ended with code {child.returncode} and no verdict; "
+    ending += f"{LOG_FILE} ends: {_last_line(point.folder / LOG_FILE)}" if to_log else "see its output"
+    started = (point.folder / RESULT_FILE).exists()
+    code = _conclude(
+        point, "killed" if started or child.returncode < 0 else "model_fail_to_load", ending, to_log
+    )
+    return code or (EXIT_FAILED if child.returncode else EXIT_GOOD)
+
+
+def _wait(child: subprocess.Popen[bytes], point: Point, interruption: Interruption) -> bool:
+    """Whether it hung. A live watchdog touches the record every few seconds."""
+    silence, winding_down, touched = Stopwatch(), None, None
+    while child.poll() is None:
+        time.sleep(0.2)
+        if interruption.received and winding_down is None:
+            # srun answers SIGTERM with SIGKILL, and SLURM signals the ranks itself.
+            if Path(str(child.args[0])).name != "srun":  # type: ignore[index]
+                child.terminate()
+            winding_down = Stopwatch()
+        if interruption.insists or (winding_down and winding_down.read() > _WIND_DOWN_S):
+            child.kill()
+        with suppress(OSError):
+            if touched != (touched := (point.folder / RESULT_FILE).stat().st_mtime_ns):
+                silence.reset()
+        if silence.read() > point.config.timeout + (_SILENCE_ALLOWANCE_S if touched else _START_ALLOWANCE_S):
+            return True
+    return False
+
+
+def _await_watchdog(others: set[psutil.Process], interruption: Interruption) -> None:
+    """It outlives a launcher that was killed, or whose only rank was."""
+    for process in set(descendants()) - others:
+        clock = Stopwatch()
+        with suppress(psutil.Error):
+            while "distbench.jobs.watchdog" in process.cmdline() and clock.read() < _WIND_DOWN_S:
+                if interruption.insists:
+                    return
+                time.sleep(0.1)
+
+
+def _end_descendants(others: set[psutil.Process]) -> None:
+    left = set(descendants()) - others
+    kill(left)
+    psutil.wait_procs(left, timeout=10)  # so that the next point finds the devices' memory free
+
+
+def _conclude(point: Point, status: Status, message: str, quiet: bool) -> int:
+    """Gives the run this status, unless it has one."""
+    path = point.folder / RESULT_FILE
+    if os.path.isfile(path) and os.path.getsize(path):
+        result = read_as_stored(path)
+        if result.status != "running":
+            return EXIT_GOOD if result.status in GOOD_STATUSES else EXIT_FAILED
+        if not (is_abandoned(result.owner, path) or belongs_to_this_job(result)):
+            return EXIT_FAILED  # another job took the folder first
+    else:
+        result = first_record(point.config, point.arguments, point.world_size)
+    result.status, result.error = status, Failure(None, message)
+    return publish(point.folder, result, quiet)
+
+
+def _last_line(log: Path) -> str:
+    with suppress(OSError, IndexError), log.open("rb") as stream:
+        stream.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
+        return stream.read().decode(errors="replace").strip().splitlines()[-1]
+    return "(nothing)"

@@ -1,0 +1,60 @@
+"""torchrun, with the same options: `python -m distbench.jobs.torchrun OPTIONS -m distbench ARGUMENTS`.
+
+It passes the arguments on unchanged, shares the cores among the ranks, and exits with the ranks' code
+in place of a traceback of its own.
+"""
+
+import logging
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Sequence
+
+from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD
+from distbench.jobs.processes import share_cores
+
+
+def command(nproc: int) -> list[str]:
+    """For one host, on a free port. The benchmark's arguments follow it."""
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={nproc}"]
+    return [sys.executable, "-m", "distbench.jobs.torchrun", *options, "-m", "distbench"]
+
+
+def main(arguments: Sequence[str]) -> int:
+    threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    own = next(i for i in range(len(arguments)) if list(arguments[i : i + 2]) == ["-m", "distbench"]) + 2
+    # Before torch loads, since OpenMP may bind this process to one core, and the count would then be 1.
+    for option in arguments[:own]:
+        name, _, value = option.partition("=")
+        if name == "--nproc-per-node" and value.isdecimal():
+            share_cores(int(value))
+
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    options = run.parse_args(arguments[:own])
+    # torchrun reads each argument as a string.Template, which would turn $$ into $.
+    options.training_script_args = [argument.replace("$", "$$") for argument in arguments[own:]]
+    logging.disable(logging.ERROR)  # the watchdog has said what went wrong
+    try:
+        run.run(options)
+    except ChildFailedError as error:
+        refused = any(failure.exitcode == EXIT_BAD_INPUT for failure in error.failures.values())
+        return EXIT_BAD_INPUT if refused else EXIT_FAILED
+    except SignalException:
+        return EXIT_FAILED
+    return EXIT_GOOD
+
+
+def _end_with_parent(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(main(sys.argv[1:]))
