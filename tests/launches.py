@@ -81,6 +81,11 @@ class Launch:
         assert marker.exists(), self._log.read_text()
         return int(marker.read_text())
 
+    def finish_alone(self):
+        """Waits for the command, and leaves alone the SLURM job that it made."""
+        self.code, self.output = self.process.wait(LIMIT_S), self._log.read_text()
+        return self
+
     def finish(self, linger_s=0):
         """`linger_s` is for the watchdog, where the process that the user started was itself killed."""
         try:
@@ -109,3 +114,10 @@ def run_together(scenarios, root, at_once):
     with ThreadPoolExecutor(at_once) as pool:
         futures = {name: pool.submit(scenario, root / name) for name, scenario in scenarios.items()}
     return lambda name: futures[name].result()
+
+
+def selected(scenarios, request):
+    """Those that the chosen tests take as their `name`, so that running one test starts only its own."""
+    tests = [item for item in request.session.items if hasattr(item, "callspec")]
+    names = [test.callspec.params.get("name") for test in tests]
+    return {name: scenario for name, scenario in scenarios.items() if name in names}

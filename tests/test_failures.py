@@ -11,7 +11,7 @@ from functools import partial
 
 import psutil
 import pytest
-from launches import DISTBENCH, FAULTY, ONE_PROCESS, Launch, fault, run_together, torchrun
+from launches import DISTBENCH, FAULTY, ONE_PROCESS, Launch, fault, run_together, selected, torchrun
 
 from distbench.compose import load_config
 from distbench.errors import BadInput
@@ -69,10 +69,13 @@ def wandb_server(folder, listens):
 def disk_fills(folder):
     if subprocess.run(["sh", "-c", f"{' '.join(SMALL_DISK)} true"], capture_output=True).returncode:
         return None
-    script = (
-        "mkdir disk tmp && mount -t tmpfs -o size=256k tmpfs disk && mkdir disk/old && echo earlier >disk/old/result.json"
-        ' && "$@" output_dir=disk/out; echo "first: $?"; "$@" output_dir=disk/next; echo "second: $?"; cp -r disk/o* .'
-    )
+    script = """
+        mkdir disk tmp && mount -t tmpfs -o size=256k tmpfs disk
+        mkdir disk/old && echo earlier >disk/old/result.json
+        "$@" output_dir=disk/out; echo "first: $?"
+        "$@" output_dir=disk/next; echo "second: $?"
+        cp -r disk/old disk/out .
+    """
     command = (*SMALL_DISK, "sh", "-c", script, "sh", *ONE_PROCESS, *FAULTY, *fault("fill_disk"))
     return Launch(folder, *command, TMPDIR=str(folder / "tmp")).finish()
 
@@ -101,10 +104,7 @@ SCENARIOS = {
 
 @pytest.fixture(scope="module")
 def outcome(request, tmp_path_factory):
-    """Runs the scenarios that the selected tests name."""
-    wanted = {item.callspec.params.get("name") for item in request.session.items if hasattr(item, "callspec")}
-    chosen = {name: scenario for name, scenario in SCENARIOS.items() if name in wanted}
-    return run_together(chosen, tmp_path_factory.mktemp("faults"), at_once=4)
+    return run_together(selected(SCENARIOS, request), tmp_path_factory.mktemp("faults"), at_once=4)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -19,6 +19,7 @@ from distbench.jobs.processes import usable_cores
 from distbench.jobs.progress import say
 
 _IMPORT_ALLOWANCE_S = 120
+_UNCHECKED_KEYS = ("seed", "timeout", "output_dir", "wandb")  # points that differ only in these are one
 _CPU_RANKS = 2  # the fewest that shard; more would only divide the same memory bandwidth
 
 
@@ -56,7 +57,7 @@ class Checker:
         """Raises BadInput for the first point that cannot work, on this machine's devices if `here`."""
         seen, count = set(), counter("checking", len(points))
         for point in points:
-            shape = repr((replace(point.config, seed=0, steps=1, output_dir=None), point.nproc, point.nodes))
+            shape = repr([asdict(point.config) | dict.fromkeys(_UNCHECKED_KEYS), point.nproc, point.nodes])
             try:
                 if shape not in seen and not self._ask(
                     _prepare, point.config, point.nodes, point.nproc, here

@@ -80,15 +80,19 @@ def main(arguments: Sequence[str]) -> int:
         refuse_existing(root)
     if not options.dry_run and not shutil.which("sbatch"):
         raise BadInput("sbatch is not on the PATH; submit from a login node, or look with --dry-run")
-    with Checker(options.config_dir) as checker:
-        checker.check(points, here=False)
 
-    if not options.dry_run:
-        root = output_folder(first, "sweep" if is_sweep else first.model.name).absolute()
-    placed = place_points(points, root, repeats) if is_sweep else [points[0].placed(root)]
-    due = [point for point in placed if is_due(stored_result(point), options.retry)]
+    def place() -> tuple[list[Point], list[Point]]:
+        placed = place_points(points, root, repeats) if is_sweep else [points[0].placed(root)]
+        return placed, [point for point in placed if is_due(stored_result(point), options.retry)]
+
+    placed, due = place()
     if not due:
         return EXIT_GOOD if print_ranking(placed, root) else EXIT_FAILED
+    with Checker(options.config_dir) as checker:
+        checker.check(due, here=False)
+    if not options.dry_run:
+        root = output_folder(first, "sweep" if is_sweep else first.model.name).absolute()
+        placed, due = place()
     if options.dry_run:
         print(sbatch_file().read_text())
     else:

@@ -1,0 +1,210 @@
+"""`distbench submit` and the sbatch file, on a real SLURM."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import zipfile
+from functools import partial
+from pathlib import Path
+
+import pytest
+from launches import (
+    DISTBENCH,
+    FAULTY,
+    Launch,
+    fault,
+    processes_in,
+    read_record,
+    run_together,
+    selected,
+    wait_for,
+)
+from slurm_cluster import two_nodes, why_unavailable
+
+from distbench import cli
+from distbench.jobs.submit import sbatch_file
+
+TESTS = Path(__file__).parent
+AWKWARD = 'a b "c" [d] $(touch ran) `touch ran` $$ $local_rank ; * é'
+FOLDER = "out %j $(touch ran) 'x'"
+
+
+def submit(cluster, folder, *arguments, **environment):
+    command = (*cluster.prefix, *DISTBENCH, "submit", *FAULTY, "cpus_per_node=1", *arguments)
+    launch = Launch(folder, *command, DISTBENCH_CACHE=str(folder / "cache"), **environment).finish_alone()
+    launch.job = launch.output.splitlines()[-1]
+    return launch
+
+
+def by_hand(cluster, folder, nodes, *arguments):
+    sbatch = (*cluster.prefix, "sbatch", "--parsable", f"--nodes={nodes}", str(sbatch_file()))
+    launch = Launch(folder, *sbatch, *FAULTY, *arguments, DISTBENCH_PYTHON=sys.executable).finish_alone()
+    launch.job = launch.output.strip()
+    launch.out = folder / "outputs" / f"slurm-{launch.job}"
+    return launch
+
+
+def install_wheel(target):
+    build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={target}"]
+    subprocess.run(build, cwd=TESTS.parent, check=True, capture_output=True)
+    [wheel] = target.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(target)
+
+
+def two_node_job(cluster, folder):
+    folder.mkdir()
+    install_wheel(folder / "site")
+    (folder / "set up.sh").write_text('export FROM_SETUP="$#:$SLURM_JOB_ID$UNSET"\n')
+    options = ("nodes=2", "gpus_per_node=1", "partition=bench", "time=20", "setup=set up.sh")
+    overrides = ("accuracy=true", "steps=2", f"model.config.note='{AWKWARD}'", f"output_dir={FOLDER}")
+    launch = submit(cluster, folder, *options, *overrides, PYTHONPATH=f"{folder / 'site'}:{TESTS}")
+    assert launch.code == 0, launch.output
+    launch.facts = cluster.facts(launch.job)
+    cluster.await_job(launch.job)
+    return launch
+
+
+def array(cluster, folder):
+    arguments = ("nodes=1", "gpus_per_node=0", "model.config.fault=none,raise", "output_dir=out")
+    launch = submit(cluster, folder, *arguments)
+    assert launch.code == 0, launch.output
+    cluster.await_job(launch.job)
+    return launch, submit(cluster, folder, *arguments)
+
+
+def cancelled(cluster, folder):
+    launch = by_hand(cluster, folder, 2, *fault("sleep", 1), "wandb.mode=offline")
+    wait_for((folder / "fault-rank1").exists)
+    cluster.ask("scancel", launch.job)
+    cluster.await_job(launch.job)
+    return launch
+
+
+def second_node_dies(cluster, folder):
+    launch = by_hand(cluster, folder, 2, *fault("die", 1))
+    cluster.await_job(launch.job)
+    return launch
+
+
+def requeued(cluster, folder):
+    launch = by_hand(cluster, folder, 1, *fault("wait_once"))
+    wait_for((folder / "waited").exists)
+    for _ in ("while it runs", "after it has finished"):
+        cluster.ask("scontrol", "requeue", launch.job)
+        wait_for(lambda: cluster.facts(launch.job)["JobState"] == "PENDING")
+        cluster.await_job(launch.job)
+    return launch
+
+
+SCENARIOS = (requeued, two_node_job, array, cancelled, second_node_dies)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    if reason := why_unavailable():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+    with two_nodes() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def outcome(cluster, request, tmp_path_factory):
+    scenarios = {scenario.__name__: partial(scenario, cluster) for scenario in SCENARIOS}
+    return run_together(selected(scenarios, request), tmp_path_factory.mktemp("slurm"), at_once=4)
+
+
+@pytest.mark.parametrize("name", ["two_node_job"])
+def test_a_two_node_job_from_an_installed_package_shards_and_passes(outcome, name):
+    launch = outcome(name)
+    record = read_record(launch.folder / FOLDER)
+    assert record["status"] == "pass"
+    assert (record["sharding"]["world_size"], record["environment"]["nodes"]) == (2, 2)
+    assert record["sharding"]["local_parameters"] == record["model"]["parameters"] / 2
+    assert record["environment"]["slurm"]["job_id"] == launch.job
+    assert launch.facts["Command"] == str(launch.folder / "site/distbench/slurm/distbench.sbatch")
+    assert (launch.facts["Partition"], launch.facts["TimeLimit"]) == ("bench", "00:20:00")
+    assert launch.facts["TresPerNode"].endswith("gpu:1")
+    assert "status    pass" in (launch.folder / FOLDER / f"slurm-{launch.job}.log").read_text()
+
+
+@pytest.mark.parametrize("name", ["two_node_job"])
+def test_each_rank_gets_its_node_the_set_up_and_the_arguments_unchanged(outcome, name):
+    launch = outcome(name)
+    for rank in (0, 1):
+        seen = json.loads((launch.folder / f"seen-rank{rank}.json").read_text())
+        assert seen["note"] == AWKWARD
+        assert f"model.config.note='{AWKWARD}'" in seen["arguments"]
+        assert seen["environment"] == {
+            "SLURM_NODEID": str(rank),
+            "MASTER_PORT": str(20000 + int(launch.job)),
+            "TRITON_CACHE_DIR": str(launch.folder / "cache" / "triton"),
+            "FROM_SETUP": f"0:{launch.job}",
+        }
+    assert not list(launch.folder.rglob("ran"))
+
+
+@pytest.mark.parametrize("name", ["array"])
+def test_a_sweep_is_an_array_and_is_not_submitted_twice(outcome, name):
+    launch, again = outcome(name)
+    records = [read_record(path.parent) for path in sorted(launch.folder.glob("out/*/result.json"))]
+    assert [record["status"] for record in records] == ["unchecked", "eager_fail_to_run"]
+    ids = [record["environment"]["slurm"] for record in records]
+    assert [(each["array_job_id"], each["array_task_id"]) for each in ids] == [
+        (launch.job, "0"),
+        (launch.job, "1"),
+    ]
+    assert again.code == 1
+    assert "submitting" not in again.output
+    assert "model.config.fault=raise: eager_fail_to_run on rank 0: ValueError" in again.output
+
+
+@pytest.mark.parametrize(("name", "rank"), [("cancelled", None), ("second_node_dies", 1)])
+def test_a_job_that_is_ended_is_killed_and_keeps_its_steps(outcome, name, rank):
+    launch = outcome(name)
+    record = read_record(launch.out)
+    assert (record["status"], record["error"]["rank"]) == ("killed", rank)
+    assert len(record["eager"]["samples_ms"]) >= 4
+    assert len(list(launch.out.glob("wandb/offline-run-*"))) == (name == "cancelled")
+    wait_for(lambda: not processes_in(launch.folder), 10)
+
+
+@pytest.mark.parametrize("name", ["requeued"])
+def test_a_requeued_job_resumes_and_never_repeats_a_finished_run(outcome, name):
+    launch = outcome(name)
+    record = read_record(launch.out)
+    assert (record["status"], record["environment"]["slurm"]["restart_count"]) == ("unchecked", "1")
+    [attempt] = launch.out.glob("attempt-*.json")
+    assert json.loads(attempt.read_text())["status"] == "killed"
+    assert "not run again" in (launch.folder / f"slurm-{launch.job}.out").read_text()
+
+
+def test_a_dry_run_checks_gpu_settings_without_a_gpu_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    on_gpus = ("device=cuda", "parallel.cpu_offload=true", "compile.mode=reduce-overhead", "gpus_per_node=8")
+    sweep = ("model=toy", "nodes=1,4", "seed=1,2", "account=a b", "max_parallel=1", "output_dir=out")
+    assert cli.main(["submit", *on_gpus, *sweep, "--dry-run"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith("DISTBENCH_PYTHON=")]
+    shared = {"sbatch", "--account=a b", "--gpus-per-node=8", "--exclusive", "--array=0-1%1"}
+    assert [shared | {f"--nodes={n}"} <= set(words) for n, words in zip((1, 4), commands, strict=True)] == [
+        True
+    ] * 2
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nodes=0"], "nodes=0: it must be a whole number"),
+        (["gpus_per_node=2", "nproc=4"], "need as many GPUs"),
+        (["gpus_per_node=0", "device=cuda"], "need as many GPUs"),
+        (["setup=module load cuda"], "is not a file"),
+        (["stepz=3"], "Did you mean steps?"),
+    ],
+)
+def test_a_job_that_cannot_work_is_refused_before_slurm_hears_of_it(arguments, message, capsys):
+    assert cli.main(["submit", "model=toy", *arguments, "--dry-run"]) == 2
+    assert message in capsys.readouterr().err
