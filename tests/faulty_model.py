@@ -33,7 +33,10 @@ def _die():
 
 
 def _spin():
-    while True:
+    def is_ready():
+        return False
+
+    while not is_ready():
         pass
 
 

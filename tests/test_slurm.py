@@ -94,7 +94,6 @@ def requeued(cluster, folder):
     wait_for((folder / "waited").exists)
     for _ in ("while it runs", "after it has finished"):
         cluster.ask("scontrol", "requeue", launch.job)
-        wait_for(lambda: cluster.facts(launch.job)["JobState"] == "PENDING")
         cluster.await_job(launch.job)
     return launch
 

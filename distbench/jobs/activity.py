@@ -19,6 +19,9 @@ _BUSY_SHARE = 0.02  # of one core; low, since a crowded machine gives a busy pro
 _BUSY_BYTES_PER_S = 500_000
 _TORCH = f"{os.sep}torch{os.sep}"
 _MOST_FRAMES = 200
+_TIGHT_LOOP_PLACES = 4
+
+Place = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,9 @@ class Glimpse:
         return bool(self.stack) and _TORCH in self.stack[-1].filename
 
     @property
-    def place(self) -> list[tuple[str, str]]:
+    def place(self) -> Place:
         """Without line numbers, which change inside an endless loop."""
-        return [(frame.filename, frame.name) for frame in self.stack]
+        return tuple((frame.filename, frame.name) for frame in self.stack)
 
 
 def glimpse(ignored_child: int | None) -> Glimpse:
@@ -54,11 +57,13 @@ def glimpse(ignored_child: int | None) -> Glimpse:
     return Glimpse(time.monotonic(), stack, time.process_time() - time.thread_time(), children_s, transferred)
 
 
-def is_working(before: Glimpse, after: Glimpse, computes_on_cpu: bool) -> bool:
+def is_working(before: Glimpse, after: Glimpse, visited: set[Place], computes_on_cpu: bool) -> bool:
+    """`visited` holds the places of the earlier glimpses since the last milestone."""
     seconds = after.time - before.time
     busy = after.cpu_s - before.cpu_s > _BUSY_SHARE * seconds
+    moved = after.place not in visited or (after.place != before.place and len(visited) > _TIGHT_LOOP_PLACES)
     return (
-        (busy and after.place != before.place)
+        (busy and moved)
         or (busy and computes_on_cpu and after.in_torch)  # one long kernel, or backward: gloo waits asleep
         or after.children_cpu_s - before.children_cpu_s > _BUSY_SHARE * seconds  # a C++ or Triton compiler
         or after.transferred_bytes - before.transferred_bytes > _BUSY_BYTES_PER_S * seconds  # weights

@@ -11,6 +11,8 @@ from distbench.results.store import RESULT_FILE, load_result, save_result
 from distbench.results.table import plain, print_result
 from distbench.results.tracking import describe, log_to_wandb
 
+RESCUE_PREFIX = "distbench-rescued-"
+
 
 def publish(folder: Path, result: Result, quiet: bool = False) -> int:
     """Returns the exit code."""
@@ -39,7 +41,7 @@ def _store(folder: Path, result: Result) -> Path | None:
     except OSError as error:
         problem = f"cannot write {folder / RESULT_FILE}: {error.strerror}"
     try:
-        refuge = Path(tempfile.mkdtemp(prefix="distbench-rescued-"))
+        refuge = Path(tempfile.mkdtemp(prefix=RESCUE_PREFIX))
         save_result(refuge, result)
     except OSError:
         complain(f"{problem}; the figures are only in this output")

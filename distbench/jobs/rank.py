@@ -21,7 +21,7 @@ from typing import NoReturn
 from distbench.config import Config
 from distbench.errors import EXIT_FAILED, BadInput
 from distbench.jobs import watchdog
-from distbench.jobs.activity import Glimpse, glimpse, is_working
+from distbench.jobs.activity import Glimpse, Place, glimpse, is_working
 from distbench.jobs.job import Job, Work, first_record
 from distbench.jobs.processes import descendants, ending_signals, kill, on_ending_signals
 from distbench.jobs.progress import complain
@@ -80,6 +80,7 @@ class Lifeline:
         self._watchdog: subprocess.Popen[bytes] | None = None
         self._torchrun = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
         self._stopped = False
+        self._visited: set[Place] = set()
         self._last_milestone = ("", 0.0)
 
     def start_watchdog(self, world_size: int, across_hosts: bool) -> tuple[int, str]:
@@ -118,6 +119,7 @@ class Lifeline:
     def _milestone(self, phase: str) -> None:
         if self._stopped:
             _wait_for_exit()
+        self._visited.clear()
         last_phase, last_time = self._last_milestone
         # Not every step, so that the watchdog stays asleep while short steps are timed.
         if phase != last_phase or time.monotonic() - last_time > watchdog.MILESTONE_GAP_S:
@@ -136,14 +138,18 @@ class Lifeline:
                     record = as_json(self._job.close()) if self._job.rank == 0 else None
                     stack = "".join(now.stack.format())
                     self._wire.send("stopped", record=record, stack=stack, in_torch=now.in_torch)
-                elif before and not message["first"] and is_working(before, now, self.computes_on_cpu):
+                elif before and not message["first"] and self._is_working(before, now):
                     self._wire.send("working")
+                self._visited.add(now.place)
                 before = now
         try:
             if message is None and not self._stopped:
                 self._lose_watchdog()
         finally:
             self._exit(message["code"] if message else EXIT_FAILED)
+
+    def _is_working(self, before: Glimpse, now: Glimpse) -> bool:
+        return is_working(before, now, self._visited, self.computes_on_cpu)
 
     def _lose_watchdog(self) -> None:
         self._stopped = True

@@ -6,6 +6,7 @@ The run's own watchdog does nearly all of that. This covers the launcher's failu
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
@@ -18,15 +19,16 @@ from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput
 from distbench.jobs.job import first_record
 from distbench.jobs.points import Point, belongs_to_this_job
 from distbench.jobs.processes import Stopwatch, adopt_orphans, descendants, kill, on_ending_signals
-from distbench.jobs.publish import publish
+from distbench.jobs.progress import complain
+from distbench.jobs.publish import RESCUE_PREFIX, publish
 from distbench.results.owner import is_abandoned
 from distbench.results.record import GOOD_STATUSES, Failure, Status
-from distbench.results.store import RESULT_FILE, read_as_stored
+from distbench.results.store import RESULT_FILE, read_as_stored, save_result
 
 LOG_FILE = "log.txt"
 _START_ALLOWANCE_S = 600  # torchrun waits as long for its other nodes
 _SILENCE_ALLOWANCE_S = 30
-_WIND_DOWN_S = 60  # time for wandb
+WIND_DOWN_S = 60  # time for wandb
 _LOG_TAIL_BYTES = 4096
 
 
@@ -72,7 +74,8 @@ def supervise(
             stderr=log,
             start_new_session=True,
         )
-        hung = _wait(child, point, interruption)
+        # srun answers SIGTERM with SIGKILL, and SLURM signals the ranks itself.
+        hung = _wait(child, point, interruption, forward=Path(launcher[0]).name != "srun")
         if not hung:
             _await_watchdog(others, interruption)
 
@@ -91,17 +94,16 @@ def supervise(
     return code or (EXIT_FAILED if child.returncode else EXIT_GOOD)
 
 
-def _wait(child: subprocess.Popen[bytes], point: Point, interruption: Interruption) -> bool:
+def _wait(child: subprocess.Popen[bytes], point: Point, interruption: Interruption, forward: bool) -> bool:
     """Whether it hung. A live watchdog touches the record every few seconds."""
     silence, winding_down, touched = Stopwatch(), None, None
     while child.poll() is None:
         time.sleep(0.2)
         if interruption.received and winding_down is None:
-            # srun answers SIGTERM with SIGKILL, and SLURM signals the ranks itself.
-            if Path(str(child.args[0])).name != "srun":  # type: ignore[index]
+            if forward:
                 child.terminate()
             winding_down = Stopwatch()
-        if interruption.insists or (winding_down and winding_down.read() > _WIND_DOWN_S):
+        if interruption.insists or (winding_down and winding_down.read() > WIND_DOWN_S):
             child.kill()
         with suppress(OSError):
             if touched != (touched := (point.folder / RESULT_FILE).stat().st_mtime_ns):
@@ -116,7 +118,7 @@ def _await_watchdog(others: set[psutil.Process], interruption: Interruption) -> 
     for process in set(descendants()) - others:
         clock = Stopwatch()
         with suppress(psutil.Error):
-            while "distbench.jobs.watchdog" in process.cmdline() and clock.read() < _WIND_DOWN_S:
+            while "distbench.jobs.watchdog" in process.cmdline() and clock.read() < WIND_DOWN_S:
                 if interruption.insists:
                     return
                 time.sleep(0.1)
@@ -140,6 +142,13 @@ def _conclude(point: Point, status: Status, message: str, quiet: bool) -> int:
     else:
         result = first_record(point.config, point.arguments, point.world_size)
     result.status, result.error = status, Failure(None, message)
+    try:
+        save_result(point.folder, result)
+    except OSError as error:
+        # The watchdog met the same disk, and has put its verdict elsewhere and told wandb.
+        rescued = Path(tempfile.gettempdir()) / f"{RESCUE_PREFIX}*"
+        complain(f"cannot write {path}: {error.strerror}; a run that finished is kept in {rescued}")
+        return EXIT_FAILED
     return publish(point.folder, result, quiet)
 
 

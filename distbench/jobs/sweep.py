@@ -24,11 +24,12 @@ from distbench.jobs.points import (
     set_aside,
     stored_result,
 )
-from distbench.jobs.processes import share_cores
+from distbench.jobs.processes import Stopwatch, share_cores
 from distbench.jobs.progress import say
 from distbench.jobs.ranking import outcome, print_ranking
 from distbench.jobs.run import refuse_nodes
-from distbench.jobs.supervise import Interruption, supervise
+from distbench.jobs.supervise import WIND_DOWN_S, Interruption, supervise
+from distbench.results.owner import local_process
 
 _DESCRIPTION = """\
 Runs every combination, each in its own processes and folder, and ranks them. The same command again
@@ -68,6 +69,7 @@ def main(arguments: Sequence[str]) -> int:
     # Every rank of every point gets the same threads, or scaling would measure the threads.
     share_cores(max(point.nproc or 1 for point in points))
     with _only_sweep_in(root):
+        _await_stragglers(placed)
         interrupted = _run_points(placed, options.retry)
     all_good = print_ranking(placed, root)
     if interrupted:
@@ -91,6 +93,17 @@ def _only_sweep_in(root: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def _await_stragglers(points: Sequence[Point]) -> None:
+    """If the last sweep was killed outright, its point may still be storing its verdict."""
+    for point in points:
+        result = stored_result(point)
+        if result and result.owner and local_process(result.owner):
+            say(f"waiting for the earlier run of {point.title} to end")
+            clock = Stopwatch()
+            while local_process(result.owner) and clock.read() < WIND_DOWN_S:
+                time.sleep(0.2)
 
 
 def _run_points(points: Sequence[Point], retry: bool) -> bool:
