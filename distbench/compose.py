@@ -122,7 +122,8 @@ def sweep_values(key: str, text: str, config_dir: str | None, most: int) -> list
     if isinstance(sweep, RangeSweep):
         if not sweep.step:
             raise BadInput(f"{key}={text} has a step of 0")
-        sweep.shuffle = sweep.shuffle and (sweep.stop - sweep.start) / sweep.step <= most  # or it lists all
+        if next(islice(sweep.range(), most, None), None) is not None:
+            sweep.shuffle = False  # shuffling would list every value first
     values = list(islice(parsed.sweep_string_iterator(), most + 1))
     if key in TEXT_KEYS:  # these are read as they stand, so Hydra's escapes must go
         return [value if value[0] in "'\"" else re.sub(r"\\(.)", r"\1", value) for value in values]

@@ -3,19 +3,19 @@
 In the supervisor itself, torch would hold host memory and a CUDA context throughout the sweep.
 """
 
-import multiprocessing
 import os
 import signal
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from distbench.config import Config
 from distbench.errors import BadInput
 from distbench.jobs.points import Point, counter, refusal
-from distbench.jobs.processes import usable_cores
+from distbench.jobs.processes import usable_cpus
 from distbench.jobs.progress import say
 
 _IMPORT_ALLOWANCE_S = 120
@@ -26,7 +26,7 @@ _CPU_RANKS = 2  # the fewest that shard; more would only divide the same memory 
 class Checker:
     def __init__(self, config_dir: str | None) -> None:
         self._config_dir = config_dir
-        self._child: tuple[Any, Connection] | None = None
+        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __enter__(self) -> "Checker":
         return self
@@ -35,7 +35,7 @@ class Checker:
         if self._child:
             process, connection = self._child
             process.kill()
-            process.join()
+            process.wait()
             connection.close()
             self._child = None
 
@@ -51,7 +51,7 @@ class Checker:
             )
         if config.parallel.name == "none":
             return replace(point, nproc=1)  # more would be unrelated copies
-        return replace(point, nproc=devices or min(_CPU_RANKS, usable_cores()))
+        return replace(point, nproc=devices or min(_CPU_RANKS, usable_cpus()))
 
     def check(self, points: Sequence[Point], here: bool) -> None:
         """Raises BadInput for the first point that cannot work, on this machine's devices if `here`."""
@@ -71,10 +71,19 @@ class Checker:
     def _ask(self, function: Callable[..., Any], config: Config, *more: object) -> Any:
         """None if the function failed, crashed or hung."""
         if self._child is None:
-            context = multiprocessing.get_context("spawn")
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, self._config_dir))
-            process.start()
+            ours, theirs = Pipe()
+            # Not multiprocessing's own start, whose resource tracker would outlive the command.
+            process = subprocess.Popen(
+                [
+                    sys.executable,
+                    "-m",
+                    "distbench.jobs.checker",
+                    str(theirs.fileno()),
+                    self._config_dir or "",
+                ],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
             theirs.close()
             self._child = process, ours
         connection = self._child[1]
@@ -91,10 +100,9 @@ class Checker:
         return answer
 
 
-def _serve(connection: Connection, config_dir: str | None) -> None:
+def _serve(connection: Connection, config_dir: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a model's prints must not mix with a job id
-    sys.path.insert(0, os.getcwd())  # as in a rank, which `python -m` starts
     if config_dir:
         sys.path.append(os.path.abspath(os.path.expanduser(config_dir)))
     while True:
@@ -137,3 +145,7 @@ def _without_gpu(config: Config) -> Config:
         parallel=replace(config.parallel, cpu_offload=False),
         compile=replace(config.compile, name=name, mode="default"),
     )
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])), sys.argv[2])

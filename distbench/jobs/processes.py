@@ -57,12 +57,12 @@ def kill(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
-def usable_cores() -> int:
-    """Physical cores, since matrix products gain nothing from a core's second thread."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def share_cores(processes: int) -> None:
     """Gives each of the processes that will start here an equal share, unless the user chose one."""
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // processes)))
+    # Physical cores, since matrix products gain nothing from a core's second thread.
+    cores = min(usable_cpus(), psutil.cpu_count(logical=False) or usable_cpus())
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // processes)))
