@@ -15,8 +15,9 @@ from launches import DISTBENCH, FAULTY, ONE_PROCESS, Launch, fault, run_together
 
 from distbench.compose import load_config
 from distbench.errors import BadInput
-from distbench.jobs.job import first_record
+from distbench.jobs.job import Job, first_record
 from distbench.results.owner import STALE_S
+from distbench.results.record import Arm
 from distbench.results.store import claim_folder, load_result, save_result
 
 TIMEOUT_S = 4
@@ -213,6 +214,17 @@ def test_a_folder_that_cannot_be_written_is_refused(tmp_path):
 
 def a_record():
     return first_record(load_config(["model=toy"]), [], 1)
+
+
+def test_a_job_summarises_what_it_saves_and_never_writes_once_closed(tmp_path):
+    job = Job(a_record(), tmp_path, rank=0)
+    arm = job.result.eager = Arm(samples_ms=[1.0, 3.0])
+    job.summarise = lambda: setattr(arm, "step_ms", max(arm.samples_ms))
+    job.progress(2, 10)
+    arm.samples_ms.append(5.0)
+    assert job.close().eager.step_ms == 5.0
+    job.save()
+    assert load_result(tmp_path).eager == Arm(samples_ms=[1.0, 3.0], step_ms=3.0)
 
 
 def test_jobs_of_the_same_second_never_share_a_folder(tmp_path, monkeypatch):

@@ -28,7 +28,8 @@ _INIT_TIMEOUT_S = 6  # the client tries about three times
 _FINISH_TIMEOUT_S = 15
 _ONLINE_LIMIT_S = 33
 _HURRIED_LIMIT_S = 18  # torchrun and SLURM send SIGKILL 30 s after SIGTERM
-_OFFLINE_LIMIT_S = 20
+_FALLBACK_LIMIT_S = 20
+_OFFLINE_LIMIT_S = _ONLINE_LIMIT_S + _FALLBACK_LIMIT_S
 _REPLY = "distbench-wandb: "
 
 
@@ -46,7 +47,7 @@ def log_to_wandb(folder: Path, mode: str, hurry: bool = False) -> WandbRun | Non
     run = _in_child(folder, mode, run_id, _OFFLINE_LIMIT_S if mode == "offline" else online_limit_s)
     if run.mode != "failed" or mode == "offline":
         return run
-    fallback = _in_child(folder, "offline", run_id, _OFFLINE_LIMIT_S)
+    fallback = _in_child(folder, "offline", run_id, _FALLBACK_LIMIT_S)
     fallback.message = fallback.message or f"logging online failed: {run.message}"
     return fallback
 
