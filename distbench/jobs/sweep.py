@@ -1,5 +1,6 @@
 """`distbench sweep`: a grid of benchmarks on this machine, one after another."""
 
+import os
 import shlex
 import time
 from collections.abc import Iterator, Sequence
@@ -53,10 +54,14 @@ def main(arguments: Sequence[str]) -> int:
         refuse_nodes(each)
     points = compose_points(grid, options)
     first = points[0].config
+    chosen = Path(first.output_dir or "outputs/NEW").expanduser()
+    if os.path.isdir(chosen) and not options.dry_run:
+        with _only_sweep_in(chosen):
+            pass  # refuse now, since checking uses the devices that the other sweep is timing
     with Checker(options.config_dir) as checker:
         points = [checker.with_nproc(point) for point in points]
-        placed = place_points(points, Path(first.output_dir or "outputs/sweep").expanduser(), repeats)
-        due = [p for p in placed if not first.output_dir or is_due(stored_result(p), options.retry)]
+        placed = place_points(points, chosen, repeats)
+        due = [point for point in placed if is_due(stored_result(point), options.retry)]
         checker.check(due, here=True)
     if options.dry_run:
         for point in due:

@@ -153,4 +153,8 @@ def _default_name(result: Result) -> str:
 
 if __name__ == "__main__":
     run_folder = Path(sys.argv[1])
-    print(_REPLY + json.dumps(asdict(_log(load_result(run_folder), run_folder, *sys.argv[2:]))))
+    try:
+        outcome = _log(load_result(run_folder), run_folder, *sys.argv[2:])
+    except Exception as error:
+        outcome = WandbRun("failed", message=redact(first_line(error)))
+    print(_REPLY + json.dumps(asdict(outcome)))
