@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from distbench import __version__
-from distbench.errors import EXIT_BAD_INPUT, EXIT_GOOD, BadInput, unknown
+from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput, unknown
 from distbench.results.secrets import redact
 from distbench.results.table import plain
 
@@ -39,6 +39,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BadInput as error:
         print(f"distbench: {plain(redact(str(error)))}", file=sys.stderr)
         return EXIT_BAD_INPUT
+    except KeyboardInterrupt:
+        return EXIT_FAILED
 
 
 if __name__ == "__main__":

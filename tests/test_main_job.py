@@ -27,10 +27,14 @@ def launch(folder, *command, **variables):
     )
 
 
-def read_back(what, result):
-    shown = launch(".", sys.executable, "-m", "wandb", "leet", what, "--json", result.wandb.directory)
+def read_back(result):
+    """The records of the offline run, as the client reads them, by type."""
+    shown = launch(".", sys.executable, "-m", "wandb", "leet", "inspect", "--json", result.wandb.directory)
     assert shown.returncode == 0, shown.stderr
-    return shown.stdout
+    records = {}
+    for record in map(json.loads, shown.stdout.splitlines()):
+        records.setdefault(record["type"], []).append(record.get(record["type"]))
+    return records
 
 
 @pytest.fixture(scope="module")
@@ -78,8 +82,19 @@ def test_offline_wandb_run_holds_the_result(main_job):
     _, stored = main_job
     result = load_result(stored)
     assert len(list(stored.parent.glob("wandb/offline-run-*"))) == 1
-    print(read_back("summary", result), read_back("history", result), read_back("inspect", result))
-    raise SystemError
+    records = read_back(result)
+    summary = {key: value for record in records["summary"] for key, value in record["update"].items()}
+    assert (summary["status"], summary["speedup"]) == ("pass", result.speedup)
+    assert summary["compiled/tokens_per_s"] == result.compiled.tokens_per_s
+    assert summary["compression_ratio"] == result.compression_ratio
+    assert "eager/reserved_memory_bytes" not in summary
+    assert [record["item"]["step/eager_ms"] for record in records["history"]] == result.eager.samples_ms
+    assert "LlamaDecoderLayer" in json.dumps(records["run"])
+    assert [record["exit_code"] for record in records["exit"]] == [0]
+    [table] = Path(result.wandb.directory).glob("files/media/table/ranks*")
+    rows = json.loads(table.read_text())["data"]
+    assert [row[:2] for row in rows] == [["eager", 0], ["eager", 1], ["compiled", 0], ["compiled", 1]]
+    assert rows[3][4:6] == [result.compiled.ranks[1].step_ms, result.compiled.ranks[1].peak_memory_bytes]
 
 
 def test_bad_input_under_torchrun_is_said_once_and_leaves_nothing(tmp_path):
@@ -109,7 +124,7 @@ def test_users_files_in_one_process_whose_model_fails_to_load(tmp_path):
     result = load_result(tmp_path / "out")
     assert (run.returncode, result.status, result.model.name) == (1, "model_fail_to_load", "net")
     assert result.error.message == "RuntimeError: no such kernel"
-    assert json.loads(read_back("summary", result))["state"] == "failed"
+    assert [record["exit_code"] for record in read_back(result)["exit"]] == [1]
 
 
 def test_broken_wandb_costs_no_result(tmp_path):

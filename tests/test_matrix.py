@@ -5,11 +5,11 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import startup_memory
 import torch
 from ranks_pool import TINY, RanksPool, custom, live, run_benchmark
 
 from distbench.measure.counting import OpCounter
-from distbench.runtime.parallel import local
 from distbench.tasks import make_task
 
 PARAMETERS = 158_016  # of the tiny Llama
@@ -57,27 +57,12 @@ def test_hsdp_on_4_ranks(quartet):
     assert result.eager.profile.collective_bytes["all_reduce"] == 4 * result.model.parameters // 2
 
 
-def peak_while_building(ranks):
-    """Resident bytes above the starting level, by the kernel's high-water mark."""
-
-    def status(field):
-        lines = Path("/proc/self/status").read_text().splitlines()
-        return 1024 * int(next(line for line in lines if line.startswith(field)).split()[1])
-
-    with live(ranks, ["model=gpt2"]):  # loads the code
-        pass
-    Path("/proc/self/clear_refs").write_text("5")
-    start = status("VmRSS")
-    with live(ranks, ["model=gpt2_large", "size=full"]) as (model, _):
-        shard = sum(local(parameter).nbytes for parameter in model.parameters())
-        return status("VmHWM") - start, shard
-
-
 @pytest.mark.skipif(not Path("/proc/self/clear_refs").exists(), reason="needs Linux's high-water mark")
 def test_start_up_memory_grows_with_the_shard(quartet):
-    largest_unit = 4 * (50257 + 1024 + 2) * 1280
-    for peak, shard in quartet.call(peak_while_building):
-        assert shard == pytest.approx(774_030_080, rel=1e-3)
+    """At a third of the depth; benchmarks/startup_memory.py does the whole model."""
+    overrides = ["model=gpt2_large", "model.config.n_layer=12"]
+    for peak, shard, largest_unit in quartet.call(startup_memory.measure, overrides):
+        assert largest_unit == 4 * (50257 + 1024 + 2) * 1280
         assert shard < peak <= 1.2 * (shard + largest_unit)
 
 

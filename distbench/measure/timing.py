@@ -1,8 +1,8 @@
 """Times the arms in alternation, and turns the samples into throughput."""
 
 import math
-import time
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import fmean, median
 
 import numpy as np
@@ -14,7 +14,6 @@ from distbench.results.record import Arm, Result
 from distbench.results.stats import speedup_interval
 from distbench.tasks.infer import Decoded
 
-_SAVE_EVERY_S = 2.0
 _PERCENTILES = (50, 90, 99)
 
 
@@ -32,27 +31,21 @@ def time_arms(stepper: Stepper, flops_by_length: dict[int, int | None]) -> None:
     workload, job = stepper.workload, stepper.job
     config, result = workload.config, job.result
     work = {name: _Work() for name in config.arms}
-    saved = time.monotonic()
-    try:
-        for step in range(config.steps):
-            length = config.lengths[step % len(config.lengths)]
-            batches = stepper.next_batches(length)
-            # The order flips each time, so neither arm always follows the other.
-            order = config.arms if step % 2 == 0 else config.arms[::-1]
-            samples = {arm: stepper.time(arm, batches) for arm in order}
-            counts = [workload.batches.count_tokens(batch, length) for batch in batches]
-            tokens = _total(stepper.ranks.gather(_total(counts)))
-            for name, arm in result.arms().items():
-                _add(arm, samples[name])
-                _add_work(work[name], samples[name], tokens, flops_by_length[length], config)
-            _refuse_recompiles(result, samples.get("compiled", []))
-            job.progress(step + 1, config.steps)
-            if time.monotonic() - saved > _SAVE_EVERY_S:
-                _summarise(stepper, work)
-                job.save()
-                saved = time.monotonic()
-    finally:
-        _summarise(stepper, work)
+    job.summarise = partial(_summarise, result, config, work)  # without the stepper, which holds the model
+    for step in range(config.steps):
+        length = config.lengths[step % len(config.lengths)]
+        batches = stepper.next_batches(length)
+        # The order flips each time, so neither arm always follows the other.
+        order = config.arms if step % 2 == 0 else config.arms[::-1]
+        samples = {arm: stepper.time(arm, batches) for arm in order}
+        counts = [workload.batches.count_tokens(batch, length) for batch in batches]
+        tokens = _total(stepper.ranks.gather(_total(counts)))
+        for name, arm in result.arms().items():
+            _add_work(work[name], samples[name], tokens, flops_by_length[length], config)
+            _add(arm, samples[name])
+        _refuse_recompiles(result, samples.get("compiled", []))
+        job.progress(step + 1, config.steps)
+    _summarise(result, config, work)
     if len({tuple(done.tokens) for done in work.values()}) > 1:
         result.notes.append("the arms generated different numbers of tokens, so compare decode_tokens_per_s")
     for name, arm in result.arms().items():
@@ -105,19 +98,18 @@ def _refuse_recompiles(result: Result, samples: list[Sample]) -> None:
         )
 
 
-def _summarise(stepper: Stepper, work: dict[str, _Work]) -> None:
-    config, result = stepper.workload.config, stepper.job.result
+def _summarise(result: Result, config: Config, work: dict[str, _Work]) -> None:
     sequences = config.batch_size * config.grad_accum * config.generate.num_return_sequences
     for name, arm in result.arms().items():
         if not arm.samples_ms:
             continue
         arm.step_ms = median(arm.samples_ms)
-        arm.sequences_per_s = 1000 * sequences * stepper.ranks.world_size / arm.step_ms
+        arm.sequences_per_s = 1000 * sequences * len(arm.ranks) / arm.step_ms
         arm.tokens_per_step, arm.tokens_per_s = _per_step_and_second(work[name].tokens, arm.samples_ms)
         arm.flops_per_step, flops_per_s = _per_step_and_second(work[name].flops, arm.samples_ms)
         arm.mfu = flops_per_s / result.peak.flops_per_s if flops_per_s and result.peak else None
         for figures in arm.ranks:
-            figures.step_ms = median(figures.samples_ms)
+            figures.step_ms = median(figures.samples_ms) if figures.samples_ms else None
         if work[name].decoded:
             _summarise_latencies(arm, work[name].decoded)
 

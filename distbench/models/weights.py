@@ -19,6 +19,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from distbench.errors import BadInput, first_line, is_out_of_memory
 from distbench.models.blueprint import Blueprint
+from distbench.runtime.resources import trim_heap
 
 SLICE_ELEMENTS = 2**24
 MOST_SLICES = 32  # roughly; each slice costs one pass through the constructor
@@ -72,8 +73,11 @@ def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device) -> Ske
         index = slice_of[order[name]]
         if index not in held:
             held.clear()
+            trim_heap()
             built = construct({position for position in slice_of if slice_of[position] == index}, index)
             held[index] = {key: p.detach() for key, p in built.named_parameters(remove_duplicate=False)}
+            for parameter in built.parameters():  # a module in a cycle would keep them until a collection
+                parameter.data = parameter.new_empty(0)
         return held[index][name]
 
     return Skeleton(module, value_of)

@@ -1,6 +1,8 @@
 """How much memory is free, and giving it back."""
 
+import ctypes
 import gc
+import platform
 from pathlib import Path
 
 import psutil
@@ -13,6 +15,12 @@ def release_memory(device: torch.device) -> None:
     gc.collect()  # FSDP's hooks form cycles, so a dropped model stays until then
     if device.type == "cuda":
         torch.cuda.empty_cache()
+
+
+def trim_heap() -> None:
+    """glibc keeps freed tensors of up to 32 MiB resident, and building a model frees many."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_host_memory() -> int:

@@ -19,7 +19,7 @@ from distbench.tasks.train import Mark, unmarked
 from distbench.workload import Workload
 
 
-class _Clock(transformers.StoppingCriteria):
+class Clock(transformers.StoppingCriteria):
     """Stops nothing. `generate` consults it once for each token, just after choosing it."""
 
     def __init__(self, device: torch.device) -> None:
@@ -70,7 +70,7 @@ class Generation(Inference):
         device = next(value.device for value in batch.values())
         # The same for every call, so that both arms sample alike.
         torch.manual_seed(mix_seed(self.workload.config.seed, self._rank))
-        clock = _Clock(device)
+        clock = Clock(device)
         prompts: Batch = {}
 
         def intercept(_module: nn.Module, _inputs: Any, output: Any) -> None:
