@@ -259,17 +259,15 @@ def _compare_at_full_size(trial: Trial, ranks: Ranks, compiler: Compiler, job: J
         with compiler.arm(arm):
             if workload.config.task == "train":
                 # With backward, so that these are the very graphs that were timed.
-                losses[arm] = Training(model, workload, trial.loss_scale).backward(batches)
+                losses[arm] = Training(model, workload, trial.loss_scale).backward(batches).item()
                 model.zero_grad()
             else:
                 with torch.no_grad(), workload.precision.autocast(workload.device):
                     outputs = plain.output_tensors(model(**batches[0]))
                 # A model without a loss stands for itself by the size of its outputs.
-                losses[arm] = outputs.get("loss", sum(output.float().norm() for output in outputs.values()))  # type: ignore[arg-type]
-            losses[arm] = losses[arm].clone()
-    return [
-        judge_full_size_loss(losses["compiled"].item(), losses["eager"].item(), workload.precision.products)
-    ]
+                stand_ins = [outputs["loss"]] if "loss" in outputs else outputs.values()
+                losses[arm] = sum(output.float().norm().item() for output in stand_ins)
+    return [judge_full_size_loss(losses["compiled"], losses["eager"], workload.precision.products)]
 
 
 def _verdict(findings: dict[str, list[Finding]], ranks: Ranks, scope: str, notes: list[str]) -> Accuracy:

@@ -186,7 +186,7 @@ def position_limit(module: nn.Module) -> int | None:
     for name, part in module.named_modules():
         # RoBERTa and its kin count positions from after the padding token.
         if name.endswith("position_embeddings") and getattr(part, "padding_idx", None) is not None:
-            return part.weight.shape[0] - part.padding_idx - 1  # type: ignore[index, operator, return-value]
+            return part.weight.shape[0] - part.padding_idx - 1
     return limit if limit and limit > 0 else None
 
 

@@ -103,7 +103,8 @@ def _construct(blueprint: Blueprint, real: Container[int] | None, device: torch.
         made += 1
         return parameter
 
-    with register_module_parameter_registration_hook(divert), device, warnings.catch_warnings():
+    hook = register_module_parameter_registration_hook(divert)  # type: ignore[arg-type]
+    with hook, device, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*meta parameter")  # load_state_dict in a constructor
         return blueprint.construct()
 

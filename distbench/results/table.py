@@ -162,7 +162,7 @@ def _compile_line(seen: Compilation) -> str:
 
 
 def _accuracy_lines(accuracy: Accuracy) -> list[str]:
-    lines = [accuracy.status]
+    lines: list[str] = [accuracy.status]
     if accuracy.tensors is not None:
         count = f"{accuracy.failed_tensors} of {accuracy.tensors}" if accuracy.stage else accuracy.tensors
         fault = f"; at fault: {accuracy.stage}" if accuracy.stage else ""

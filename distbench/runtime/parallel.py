@@ -137,7 +137,8 @@ def reshard(model: nn.Module) -> None:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part."""
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    tensor = tensor.detach()
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def local_bytes(tensors: Iterable[Tensor]) -> int:
@@ -161,7 +162,8 @@ def whole_gradient(gradient: Tensor | None, like: Tensor, model: nn.Module, rank
         return torch.zeros_like(like)
     if gradient is None:
         return torch.zeros_like(like)
-    return gradient.to(ranks.device).full_tensor() if isinstance(gradient, DTensor) else gradient
+    gradient = gradient.to(ranks.device)  # cpu_offload leaves it on the host
+    return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
 
 
 def observe_sharding(model: nn.Module, ranks: Ranks) -> Sharding:
