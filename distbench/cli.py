@@ -15,6 +15,10 @@ COMMANDS = {
     "sweep": ("distbench.jobs.sweep", "run a grid of benchmarks, or resume one"),
     "submit": ("distbench.jobs.submit", "send a run or a sweep to SLURM"),
     "models": ("distbench.models.catalogue", "list the catalogue"),
+    "check": ("distbench.results.gates.check", "hold results against an expected file"),
+    "compare": ("distbench.results.gates.compare", "judge one set of results against another"),
+    "report": ("distbench.results.report.command", "write an HTML page, Markdown and CSV files"),
+    "dashboard": ("distbench.results.dashboard", "create the comparison workspace in wandb"),
 }
 
 

@@ -1,0 +1,1 @@
+"""The commands that pass or fail results: `compare` and `check`."""

@@ -1,0 +1,1 @@
+"""`distbench report`: a page, Markdown and CSV files from a set of results."""

@@ -1,0 +1,174 @@
+"""What a report says, as plain text and numbers. The page and the Markdown only lay it out."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from distbench.results.finding import Launch
+from distbench.results.record import GOOD_STATUSES
+from distbench.results.report.standings import Contest, Entry, Margin, hold_contests, name_workloads
+from distbench.results.setups import (
+    Setup,
+    arm_figure,
+    compile_seconds,
+    group_launches,
+    label_setups,
+    short_key,
+    show,
+    varying_keys,
+)
+from distbench.units import format_size
+
+_MATRIX_KEYS = ("task", "parallel.name", "compile.name", "compile.scope", "precision", "versions.torch")
+
+
+@dataclass
+class Column:
+    title: str
+    values: list[Any]  # one a setup
+    text: Callable[[Any], str] = str
+    numeric: bool = True
+    brief: bool = True  # whether the Markdown has room for it
+
+    def cell(self, index: int) -> str:
+        value = self.values[index]
+        return "-" if value is None else self.text(value)
+
+
+@dataclass
+class Contents:
+    labels: dict[Setup, str]
+    workloads: dict[Setup, str]
+    contests: list[Contest]
+
+    @property
+    def failures(self) -> list[Setup]:
+        return [setup for setup in self.labels if setup.failed]
+
+    @property
+    def headline(self) -> str:
+        statuses = Counter(launch.result.status for setup in self.labels for launch in setup.launches)
+        total = statuses.total()
+        failed = total - sum(statuses[status] for status in GOOD_STATUSES)
+        counts = ((statuses["pass"], "passed"), (statuses["unchecked"], "unchecked"), (failed, "failed"))
+        said = ", ".join(f"{count:,} {word}" for count, word in counts if count)
+        return f"{_count(total, 'run')} of {_count(len(self.labels), 'setup')}: {said}"
+
+
+def gather_contents(launches: Sequence[Launch]) -> Contents:
+    setups = group_launches(launches)
+    labels, workloads = label_setups(setups), name_workloads(setups)
+    contests = hold_contests(labels, workloads)
+    places: dict[Setup, int] = {}
+    for contest in contests:
+        for entry in contest.entries:
+            places.setdefault(entry.setup, len(places))
+    setups.sort(key=lambda setup: (workloads[setup], places.get(setup, len(places))))
+    return Contents({setup: labels[setup] for setup in setups}, workloads, contests)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def rate_text(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 1000 else f"{rate:.4g}"
+
+
+def entry_name(entry: Entry) -> str:
+    unchecked = " (accuracy unchecked)" if entry.setup.status == "unchecked" else ""
+    return f"{entry.label}, {entry.how}{unchecked}"
+
+
+def lead_sentences(contest: Contest) -> list[str]:
+    """By how much the winner won, and what to choose if memory is short."""
+    winner, leanest = contest.entries[0], contest.leanest
+    sentences = [_margin_sentence(winner, margin) for margin in contest.margins()]
+    if winner.memory and leanest and leanest.memory and leanest.memory < 0.99 * winner.memory:
+        sentences.append(
+            f"Least memory: {entry_name(leanest)}, with {format_size(leanest.memory)} against "
+            f"{format_size(winner.memory)}, at {leanest.rate / winner.rate:.0%} of the speed."
+        )
+    return sentences or ["Nothing else ran this workload."]
+
+
+def _margin_sentence(winner: Entry, margin: Margin) -> str:
+    over = margin.over
+    rival = f"the same setup {over.how}" if over.setup is winner.setup else f"the next setup, {entry_name(over)}"
+    interval = " (95%: {:.2f} to {:.2f})".format(*margin.interval) if margin.interval else ""
+    doubt = "" if margin.clear else " That is within the noise."
+    return f"{margin.ratio:.2f}x{interval} as fast as {rival}.{doubt}"
+
+
+def table_columns(contents: Contents) -> list[Column]:
+    """One row a setup, with medians over its launches. Columns without a figure are left out."""
+    setups = list(contents.labels)
+
+    def medians(read: Callable[..., Any]) -> list[Any]:
+        return [None if setup.failed else setup.median(read) for setup in setups]
+
+    def of_arms(title: str, key: str, text: Callable[[Any], str], brief: bool = False) -> list[Column]:
+        return [
+            Column(f"{arm} {title}", medians(arm_figure(arm, key)), text, brief=brief)
+            for arm in ("eager", "compiled")
+        ]
+
+    def speedup_text(figures: tuple[float, Any]) -> str:
+        speedup, interval = figures
+        return f"{speedup:.2f}x" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
+
+    speedups = [(s.speedup, s.speedup_interval) if s.speedup and not s.failed else None for s in setups]
+    by_sequence = any(contest.unit == "sequences/s" for contest in contents.contests)
+    # On a CPU the denominator is a measured rate, so the two kinds of MFU do not share a column.
+    measured = [any(r.peak and r.peak.source == "measured" for r in setup.good) for setup in setups]
+    mfus = [
+        Column(
+            column.title + (" (of measured rate)" if kind else ""),
+            [value if its == kind else None for value, its in zip(column.values, measured, strict=True)],
+            column.text,
+            brief=False,
+        )
+        for column in of_arms("MFU", "mfu", "{:.1%}".format)
+        for kind in (False, True)
+    ]
+    columns = [
+        Column("setup", list(contents.labels.values()), numeric=False),
+        Column("status", [setup.status for setup in setups], numeric=False),
+        Column("ranks", [setup.settings.get("world_size") for setup in setups]),
+        *of_arms("tokens/s", "tokens_per_s", rate_text, brief=True),
+        *(of_arms("sequences/s", "sequences_per_s", rate_text, brief=True) if by_sequence else []),
+        Column("speed-up (95%)", speedups, speedup_text),
+        *of_arms("peak memory", "peak_memory_bytes", format_size, brief=True),
+        Column("compression", medians(lambda result: result.compression_ratio), "{:.2f}x".format),
+        Column("graph breaks", [setup.graph_breaks for setup in setups]),
+        Column("compile time, s", medians(compile_seconds), "{:,.1f}".format),
+        *of_arms("step, ms", "step_ms", "{:,.1f}".format),
+        *of_arms("first token, ms", "ttft_ms", "{:,.1f}".format, brief=True),
+        *of_arms("decode tokens/s", "decode_tokens_per_s", rate_text, brief=True),
+        *mfus,
+        Column("launches", [len(setup.launches) for setup in setups]),
+    ]
+    return [column for column in columns if any(value is not None for value in column.values)]
+
+
+def accuracy_matrix(setups: Sequence[Setup]) -> tuple[list[str], dict[str, dict[str, list[Setup]]]]:
+    """Its columns, and for each model the setups under each column."""
+    varying = set(varying_keys(setups))
+    keys = [key for key in _MATRIX_KEYS if key in varying] or ["compile.name"]
+    rows: dict[str, dict[str, list[Setup]]] = defaultdict(lambda: defaultdict(list))
+    for setup in setups:
+        column = " ".join(f"{short_key(key)}={show(setup.facts.get(key))}" for key in keys)
+        size = " size=tiny" if setup.settings.get("size") == "tiny" else ""
+        rows[setup.model + size][column].append(setup)
+    return sorted({column for cells in rows.values() for column in cells}), rows
+
+
+def matrix_cell(setups: Sequence[Setup]) -> tuple[str, str]:
+    """Its kind and its text. The worst setup speaks for the cell."""
+    worst = max(setups, key=lambda setup: (setup.failed, setup.status != "pass"))
+    alike = sum(setup.status == worst.status for setup in setups)
+    text = worst.status + (f" ({alike} of {len(setups)})" if alike < len(setups) else "")
+    if counts := [count for setup in setups if (count := setup.graph_breaks) is not None]:
+        text += f", {'up to ' * (len(set(counts)) > 1)}{_count(max(counts), 'break')}"
+    return "failed" if worst.failed else worst.status, text

@@ -1,0 +1,65 @@
+"""The report as Markdown for a pull request."""
+
+import re
+from collections.abc import Iterable, Iterator
+
+from distbench.results.report.contents import Contents, entry_name, lead_sentences, rate_text, table_columns
+from distbench.results.terminal import one_line
+
+# GitHub takes 65,536 characters in a comment.
+_ROOM = {"winners": 12_000, "failures": 12_000, "table": 36_000}
+# An underscore inside a word is no markup, and names such as hf_T5 should stay easy to search for.
+_MARKUP = re.compile(r"[\\`*\[\]|~$]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.")
+# The zero-width space keeps GitHub from notifying a person or linking an issue.
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203;", "#": "#&#8203;"})
+
+
+def escape(text: object, most: int = 600) -> str:
+    return _MARKUP.sub(r"\\\g<0>", one_line(text, most)).translate(_ENTITIES)
+
+
+def render_markdown(contents: Contents) -> str:
+    parts = ["## distbench report", f"{contents.headline}."]
+    if contents.contests:
+        parts += ["### What won", _fit(_winners(contents), len(contents.contests), _ROOM["winners"])]
+    if failures := contents.failures:
+        lines = (f"- **{escape(contents.labels[s])}**: {s.status}. {escape(s.cause, 300)}" for s in failures)
+        parts += ["### Failures", _fit(lines, len(failures), _ROOM["failures"])]
+    columns = [column for column in table_columns(contents) if column.brief]
+    head = [_row(c.title for c in columns), _row("--:" if c.numeric else "---" for c in columns)]
+    count = len(contents.labels)
+    rows = (_row(escape(column.cell(index)) for column in columns) for index in range(count))
+    parts += ["### Setups", "\n".join([*head, _fit(rows, count, _ROOM["table"])])]
+    parts.append("Rates are of all ranks together, memory is the worst rank's, and repeats give their median.")
+    return "\n\n".join([*parts, *_environment(contents)]) + "\n"
+
+
+def _winners(contents: Contents) -> Iterator[str]:
+    for contest in contents.contests:
+        winner = contest.entries[0]
+        rate = f"{rate_text(winner.rate)} {contest.unit}"
+        sentences = "".join(f"\n  - {escape(sentence)}" for sentence in lead_sentences(contest))
+        yield f"- **{escape(contest.title)}**: {rate} by {escape(entry_name(winner))}{sentences}"
+
+
+def _environment(contents: Contents) -> Iterator[str]:
+    said = []
+    for name, key in (("torch", "versions.torch"), ("devices", "devices")):
+        if values := sorted({str(s.environment[key]) for s in contents.labels if key in s.environment}):
+            said.append(f"{name} {escape(', '.join(values))}")
+    if said:
+        yield f"Measured with {'; '.join(said)}."
+
+
+def _row(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _fit(lines: Iterable[str], count: int, room: int) -> str:
+    kept: list[str] = []
+    for line in lines:
+        room -= len(line) + 1
+        if room < 0:
+            return "\n".join([*kept, "", f"{count - len(kept):,} more are in report.html."])
+        kept.append(line)
+    return "\n".join(kept)

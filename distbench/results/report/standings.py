@@ -1,0 +1,149 @@
+"""Which setups did the same work, which of them won, and how they scale."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from distbench.results.record import Result
+from distbench.results.setups import Setup, arm_figure, label_setups
+from distbench.results.stats import LAUNCH_NOISE, launch_ratio, median_error
+
+# A token of one workload is not a token of another. Every other key is a way to get the work done.
+_WORKLOAD_KEYS = ("size", "task", "seq_len", "data", "compile.dynamic", "model.name", "model.hub", "model.build")
+_WORKLOAD_GROUPS = ("model.config.", "generate.")
+
+
+@dataclass(eq=False)
+class Entry:
+    """One arm of one setup."""
+
+    setup: Setup
+    label: str
+    arm: str
+    rates: list[float]  # one a launch
+    rate: float
+    memory: float | None
+    best_trade_off: bool = False
+
+    @property
+    def how(self) -> str:
+        backend = self.setup.settings.get("compile.name")
+        return "eager" if self.arm == "eager" else f"compiled with {backend}"
+
+
+@dataclass
+class Margin:
+    over: Entry
+    ratio: float
+    interval: Sequence[float] | None
+
+    @property
+    def clear(self) -> bool:
+        return self.interval is not None and self.interval[0] > 1
+
+
+@dataclass
+class Contest:
+    """One workload on one number of ranks."""
+
+    workload: str
+    ranks: int | None
+    unit: str
+    entries: list[Entry]  # the fastest first
+
+    @property
+    def title(self) -> str:
+        return f"{self.workload}, {self.ranks} rank{'s' * (self.ranks != 1)}" if self.ranks else self.workload
+
+    @property
+    def leanest(self) -> Entry | None:
+        return min((e for e in self.entries if e.memory), key=lambda entry: entry.memory or 0, default=None)
+
+    def margins(self) -> list[Margin]:
+        """Over the next best setup, and over the winner's own other arm."""
+        winner, *rest = self.entries
+        rival = next((entry for entry in rest if entry.setup is not winner.setup), None)
+        twin = next((entry for entry in rest if entry.setup is winner.setup), None)
+        margins = []
+        if rival:
+            launches = (getattr(r, e.arm) for e in (winner, rival) for r in e.setup.good)
+            noise = max([LAUNCH_NOISE, *(median_error(arm.samples_ms) for arm in launches if arm)])
+            ratio = launch_ratio(rival.rates, winner.rates, noise)
+            lead = winner.rate / rival.rate
+            margins.append(Margin(rival, lead, [lead * end / ratio.value for end in (ratio.low, ratio.high)]))
+        if twin:
+            lead, interval = winner.setup.speedup, winner.setup.speedup_interval
+            if lead and winner.arm == "eager":
+                lead, interval = 1 / lead, interval and [1 / interval[1], 1 / interval[0]]
+            margins.append(Margin(twin, lead or winner.rate / twin.rate, interval))
+        return margins
+
+
+def name_workloads(setups: Sequence[Setup]) -> dict[Setup, str]:
+    """Two setups get the same name exactly if they did the same work."""
+    stand_ins: dict[frozenset, Setup] = {}
+    of_setup = {}
+    for setup in setups:
+        work = {
+            key: value
+            for key, value in setup.settings.items()
+            if key in _WORKLOAD_KEYS or key.startswith(_WORKLOAD_GROUPS)
+        }
+        of_setup[setup] = stand_ins.setdefault(frozenset(work.items()), Setup(work, {}, setup.launches))
+    names = {}
+    for stand_in, label in label_setups(list(stand_ins.values())).items():
+        always = (key for key in ("size", "task", "seq_len") if f" {key}=" not in label)
+        values = {key: stand_in.settings.get(key) for key in always}
+        names[stand_in] = " ".join([label, *(f"{k}={v}" for k, v in values.items() if v not in (None, "full"))])
+    return {setup: names[stand_in] for setup, stand_in in of_setup.items()}
+
+
+def hold_contests(labels: dict[Setup, str], workloads: dict[Setup, str]) -> list[Contest]:
+    """A setup with a failed launch does not take part, however fast its other launches were."""
+    timed = [s for s in labels if not s.failed and any(map(_has_rate, s.good))]
+    without_tokens = {
+        workloads[s] for s in timed for r in s.good for arm in r.arms().values() if not arm.tokens_per_s
+    }
+    contests: dict[tuple, Contest] = {}
+    for setup in timed:
+        workload, ranks = workloads[setup], setup.settings.get("world_size")
+        counted = "sequences" if workload in without_tokens else "tokens"
+        for arm in ("eager", "compiled"):
+            read = arm_figure(arm, f"{counted}_per_s")
+            if rate := setup.median(read):
+                memory = setup.median(arm_figure(arm, "peak_memory_bytes"))
+                contest = contests.setdefault((workload, ranks), Contest(workload, ranks, f"{counted}/s", []))
+                contest.entries.append(Entry(setup, labels[setup], arm, setup.values(read), rate, memory))
+    for contest in contests.values():
+        contest.entries.sort(key=lambda entry: (-entry.rate, entry.memory or 0))
+        mark_best_trade_offs(contest.entries)
+    return sorted(contests.values(), key=lambda contest: (contest.workload, -(contest.ranks or 0)))
+
+
+def _has_rate(result: Result) -> bool:
+    return any(arm.tokens_per_s or arm.sequences_per_s for arm in result.arms().values())
+
+
+def mark_best_trade_offs(fastest_first: Sequence[Entry]) -> None:
+    """Marks the entries that no other beats in one of speed and memory without losing in the other."""
+    last: Entry | None = None
+    for entry in fastest_first:
+        if entry.memory is None:
+            continue
+        if last is None or entry.memory < (last.memory or 0) or (entry.rate, entry.memory) == (last.rate, last.memory):
+            entry.best_trade_off, last = True, entry
+
+
+def scaling_curves(contests: Sequence[Contest]) -> list[list[tuple[Contest, Entry]]]:
+    """Entries that differ only in their number of ranks, the fewest first."""
+    curves: dict[tuple, dict[int, tuple[Contest, Entry]]] = defaultdict(dict)
+    for contest in contests:
+        for entry in contest.entries if contest.ranks else ():
+            # torchrun itself sets threads and variables by the number of ranks.
+            same = frozenset(
+                item
+                for item in entry.setup.facts.items()
+                if item[0] not in ("world_size", "nodes", "threads") and not item[0].startswith("variables.")
+            )
+            curves[same, entry.arm].setdefault(contest.ranks or 0, (contest, entry))
+    return [[curve[ranks] for ranks in sorted(curve)] for curve in curves.values() if len(curve) > 1]

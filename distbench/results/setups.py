@@ -1,0 +1,264 @@
+"""Groups launches into setups. A setup is one config in one environment; its launches are repeats."""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from statistics import geometric_mean, median
+from typing import Any
+
+from distbench.results.finding import Launch
+from distbench.results.record import GOOD_STATUSES, Result
+from distbench.results.stats import launch_interval
+
+Facts = dict[str, Any]  # dotted keys, and values that can be hashed
+
+ABSENT = "(absent)"
+# A run that fails before it has loaded may hold `auto` for these, or nothing.
+RESOLVED_LATE = ("device", "precision", "world_size", "nodes")
+_BOOKKEEPING = ("output_dir", "wandb", "timeout", "repeats")
+# Such variables name a place and change from launch to launch.
+_PLACE = re.compile(r"(_DIR|_FILE|_PATH|_ID|_VISIBLE_DEVICES)$")
+
+
+@dataclass(eq=False)
+class Setup:
+    settings: Facts
+    environment: Facts
+    launches: list[Launch] = field(default_factory=list)
+
+    @property
+    def model(self) -> str:
+        return str(self.settings.get("model.hub") or self.launches[0].result.model.name)
+
+    @cached_property
+    def facts(self) -> Facts:
+        return self.settings | self.environment
+
+    @cached_property
+    def good(self) -> list[Result]:
+        """Only their figures count: a wrong or unfinished run may well be a fast one."""
+        return [launch.result for launch in self.launches if launch.result.status in GOOD_STATUSES]
+
+    @cached_property
+    def worst(self) -> Result:
+        """The launch that speaks for the setup's status, so that one failed repeat fails it."""
+        order = {"pass": 0, "unchecked": 1}
+        return max((launch.result for launch in self.launches), key=lambda r: order.get(r.status, 2))
+
+    @property
+    def status(self) -> str:
+        return self.worst.status
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in GOOD_STATUSES
+
+    @property
+    def cause(self) -> str:
+        """Why it failed."""
+        count = len(self.launches)
+        share = f"{count - len(self.good)} of {count} launches: " if count > 1 else ""
+        return share + failure_cause(self.worst)
+
+    @property
+    def graph_breaks(self) -> int | None:
+        """The most in any launch. A launch that failed its accuracy check has still counted them."""
+        seen = (launch.result.compile for launch in self.launches)
+        return max((c.graph_breaks for c in seen if c and c.graph_breaks is not None), default=None)
+
+    @cached_property
+    def speedup(self) -> float | None:
+        values = self.values(lambda result: result.speedup)
+        return geometric_mean(values) if len(values) > 1 else next(iter(values), None)
+
+    @cached_property
+    def speedup_interval(self) -> list[float] | None:
+        """Between launches if there are several, else within the one."""
+        timed = [result for result in self.good if result.speedup]
+        if len(timed) > 1:
+            return launch_interval(self.values(lambda result: result.speedup))
+        return timed[0].speedup_ci if timed else None
+
+    def values(self, read: Callable[[Result], float | None]) -> list[float]:
+        return [value for result in self.good if (value := read(result)) is not None]
+
+    def median(self, read: Callable[[Result], float | None]) -> float | None:
+        values = self.values(read)
+        return median(values) if values else None
+
+    def typed(self, key: str) -> bool:
+        """Whether the command line gave this key a value, other than `auto`."""
+        pairs = (word.lstrip("+").partition("=") for word in self.launches[0].result.arguments)
+        return any(name == key and value != "auto" for name, _, value in pairs)
+
+    def has(self, word: str) -> bool:
+        """Whether a word of a label, such as `parallel=ddp`, is true of this setup."""
+        name, _, value = word.partition("=")
+        keys = (name, f"{name}.name", f"versions.{name}", f"variables.{name}")
+        return any(key in self.facts and show(self.facts[key]).lower() == value.lower() for key in keys)
+
+    def unresolved(self, key: str) -> bool:
+        return self.settings.get(key) in (None, "auto")
+
+
+def failure_cause(result: Result) -> str:
+    if error := result.error:
+        where = [] if error.rank is None else [f"rank {error.rank}"]
+        where += [f"while {error.phase}"] if error.phase else []
+        return f"{', '.join(where)}: {error.message}" if where else error.message
+    if result.status == "running":
+        return "it has not finished, or died without a word"
+    accuracy = result.accuracy
+    if accuracy and (worst := accuracy.worst):
+        error_size, allowance = (
+            "not finite" if v is None else f"{v:.2e}" for v in (worst.error, worst.allowance)
+        )
+        fault = f"; at fault: {accuracy.stage}" if accuracy.stage else ""
+        return f"{worst.tensor} ({worst.arm}): error {error_size}, allowed {allowance}{fault}"
+    return "; ".join(accuracy.notes if accuracy else ()) or "no cause was recorded"
+
+
+def arm_figure(arm: str, key: str) -> Callable[[Result], Any]:
+    return lambda result: getattr(getattr(result, arm), key, None)
+
+
+def compile_seconds(result: Result) -> float | None:
+    return result.compile.seconds if result.compile else None
+
+
+def group_launches(launches: Iterable[Launch]) -> list[Setup]:
+    setups: dict[tuple, Setup] = {}
+    seen = set()
+    for launch in launches:
+        result = launch.result
+        settings, environment = _settings(result), _environment(result)
+        key = (frozenset(settings.items()), frozenset(environment.items()))
+        # A copy of a launch is no repeat: it would make the noise look like zero.
+        times = tuple((arm.step_ms, *arm.samples_ms) for arm in result.arms().values())
+        identity = (key, result.status, result.started, result.seconds, times, repr(result.compile))
+        if identity not in seen:
+            seen.add(identity)
+            setups.setdefault(key, Setup(settings, environment)).launches.append(launch)
+    return _absorb_early_failures(list(setups.values()))
+
+
+def _absorb_early_failures(setups: list[Setup]) -> list[Setup]:
+    """A repeat that failed before it had resolved its config belongs with those that got further."""
+    early = {s for s in setups if not s.good and any(map(s.unresolved, RESOLVED_LATE))}
+    if not early:
+        return setups
+
+    def rest(setup: Setup) -> frozenset:
+        return frozenset(item for item in setup.settings.items() if item[0] not in RESOLVED_LATE)
+
+    loaded = defaultdict(list)
+    for setup in setups:
+        if setup not in early:
+            loaded[rest(setup)].append(setup)
+    kept = []
+    for setup in setups:
+        hosts = [s for s in loaded[rest(setup)] if _agrees(setup, s)] if setup in early else []
+        if len(hosts) == 1:
+            hosts[0].launches += setup.launches
+        else:
+            kept.append(setup)
+    return kept
+
+
+def _agrees(early: Setup, loaded: Setup) -> bool:
+    return all(value in (None, "auto", loaded.facts.get(key)) for key, value in early.facts.items())
+
+
+def flatten(values: dict[str, Any], prefix: str = "") -> Facts:
+    flat: Facts = {}
+    for key, value in values.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = _as_typed(value) if isinstance(value, list) else value
+    return flat
+
+
+def _as_typed(items: list) -> str:
+    return f"[{','.join(map(show, items))}]"
+
+
+def _settings(result: Result) -> Facts:
+    asked = {key: value for key, value in result.config.items() if key not in _BOOKKEEPING}
+    ranks = {key: result.environment.get(key) for key in ("world_size", "nodes")}
+    if ranks["world_size"] is None and result.sharding:
+        ranks["world_size"] = result.sharding.world_size
+    return flatten(asked | ranks) | {"model.name": result.model.name}
+
+
+def _environment(result: Result) -> Facts:
+    known = result.environment
+    devices = known.get("devices")
+    kept = {key: known[key] for key in ("versions", "variables", "threads", "backend") if key in known}
+    if isinstance(devices, list):
+        kept["devices"] = " + ".join(sorted(set(map(str, devices))))
+    return {key: value for key, value in flatten(kept).items() if not _PLACE.search(key)}
+
+
+def show(value: object) -> str:
+    """A value as it is typed on the command line."""
+    return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
+
+
+def short_key(key: str) -> str:
+    return key.removesuffix(".name").removeprefix("versions.").removeprefix("variables.")
+
+
+def varying_keys(setups: Sequence[Setup]) -> list[str]:
+    """The keys that tell these setups apart. What an early failure has not resolved tells nothing."""
+    values: dict[str, set] = defaultdict(set)
+    holders: dict[str, int] = defaultdict(int)
+    for setup in setups:
+        for key, value in setup.facts.items():
+            holders[key] += 1
+            if key not in RESOLVED_LATE or not setup.unresolved(key):
+                values[key].add(value)
+    described = sum(bool(setup.environment) for setup in setups)
+
+    def optional(key: str) -> bool:
+        """Whether it is one of the keys that are there only if somebody has set them."""
+        if key.startswith("variables."):
+            return holders[key] < described
+        return key.startswith("model.config.") and holders[key] < len(setups)
+
+    return [key for key in holders if len(values[key]) > 1 or optional(key)]
+
+
+def label_setups(setups: Sequence[Setup]) -> dict[Setup, str]:
+    """Short names: the model, then what tells a setup from the others of that model."""
+    by_model = defaultdict(list)
+    for setup in setups:
+        by_model[setup.model].append(setup)
+    labels = {}
+    for model, group in by_model.items():
+        keys = _without_followers(group, varying_keys(group))
+        for setup in group:
+            words = (f"{short_key(key)}={show(setup.facts[key])}" for key in keys if key in setup.facts)
+            labels[setup] = " ".join([model, *words])
+    return labels
+
+
+def _without_followers(group: list[Setup], keys: list[str]) -> list[str]:
+    """Drops the keys that only follow another, as every width follows `size`, unless they were typed."""
+    chosen: list[str] = []
+    classes = [0] * len(group)
+    typed = {word.lstrip("+").partition("=")[0] for s in group for word in s.launches[0].result.arguments}
+    leading = {*typed, "size", "task", "precision", "world_size", "torch"}
+    for key in sorted(keys, key=lambda key: short_key(key) not in leading):
+        numbers: dict[tuple, int] = {}
+        finer = [
+            numbers.setdefault((number, setup.facts.get(key, ABSENT)), len(numbers))
+            for number, setup in zip(classes, group, strict=True)
+        ]
+        if short_key(key) in leading or len(numbers) > len(set(classes)):
+            chosen.append(key)
+            classes = finer
+    return chosen
