@@ -1,6 +1,8 @@
 """`distbench dashboard`: saves a wandb workspace that compares the runs of a project."""
 
+import importlib.util
 import os
+import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +10,7 @@ from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput, first_line, unkno
 from distbench.results.finding import find_launches
 from distbench.results.secrets import redact
 from distbench.results.setups import group_launches, varying_keys
-from distbench.results.terminal import CommandParser, print_lines
+from distbench.results.terminal import CommandParser, one_line, print_lines
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace
@@ -47,16 +49,13 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_intermixed_args(arguments)
     axes = _typed_axes(options.keys) if options.keys else swept_keys(options.results) or DEFAULT_AXES
 
+    if not importlib.util.find_spec("wandb_workspaces"):
+        raise BadInput("dashboard needs wandb-workspaces; in the clone, run: pip install '.[dashboard]'")
     # With WANDB_SILENT, looking for a login needs no network.
     os.environ["WANDB_SILENT"] = "true"
     os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    try:
-        import wandb
-        import wandb_workspaces  # noqa: F401
-    except ImportError:
-        raise BadInput(
-            "dashboard needs wandb-workspaces; in the clone, run: pip install '.[dashboard]'"
-        ) from None
+    import wandb
+
     try:
         if not wandb.login(prompt=False, verify=False):
             raise BadInput("a workspace lives on the wandb server; run `wandb login` or set WANDB_API_KEY")
@@ -67,7 +66,7 @@ def main(arguments: Sequence[str]) -> int:
     except BadInput:
         raise
     except Exception as error:  # the client's errors share no base class
-        print_lines([f"the workspace was not saved: {redact(first_line(error))}"])
+        print(f"distbench: the workspace was not saved: {one_line(redact(first_line(error)))}", file=sys.stderr)
         return EXIT_FAILED
     print_lines([url])
     return EXIT_GOOD
@@ -89,17 +88,14 @@ def _typed_axes(text: str) -> list[str]:
 def swept_keys(results: Sequence[str]) -> list[str]:
     """The keys that vary among these results, under the names that wandb has for them."""
     setups = group_launches(find_launches(results))
+    asked = {key for setup in setups for key in setup.settings}
     typed = {key for setup in setups for key in setup.settings if setup.typed(key)}
     keys = []
     for key in varying_keys(setups):
         if key.startswith("versions.") or key == "nodes":
             keys.append(f"environment.{key}")
-        # The rest of a model's keys follow from its name, and devices are logged as a list.
-        elif (
-            key == "model.name"
-            or key in typed
-            or not key.startswith(("model.", "variables.", "devices", "threads", "backend"))
-        ):
+        # The rest of a model's keys follow from its name.
+        elif key in asked and (key == "model.name" or key in typed or not key.startswith("model.")):
             keys.append(key)
     return keys[:_MOST_AXES]
 

@@ -15,6 +15,7 @@ from distbench.results.stats import launch_interval
 
 Facts = dict[str, Any]  # dotted keys, and values that can be hashed
 
+ARMS = ("eager", "compiled")
 ABSENT = "(absent)"
 # A run that fails before it has loaded may hold `auto` for these, or nothing.
 RESOLVED_LATE = ("device", "precision", "world_size", "nodes")

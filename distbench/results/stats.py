@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from statistics import NormalDist, median
 
 import numpy as np
 
@@ -43,7 +44,7 @@ def speedup_interval(eager_ms: Sequence[float], compiled_ms: Sequence[float]) ->
 
 @dataclass(frozen=True)
 class Ratio:
-    """One set of launches over another, with a 95% interval."""
+    """One set of launches over another, with its interval."""
 
     base: float
     new: float
@@ -57,7 +58,9 @@ class Ratio:
         return self.new / self.base
 
 
-def launch_ratio(base: Sequence[float], new: Sequence[float], assumed_noise: float) -> Ratio:
+def launch_ratio(
+    base: Sequence[float], new: Sequence[float], assumed_noise: float, confidence: float = 0.95
+) -> Ratio:
     """Compares positive figures, one a launch, by Yuen's pooled t interval on their logarithms.
 
     The launch is the unit, since the steps of one launch share its luck. From five launches up, a fifth
@@ -69,7 +72,8 @@ def launch_ratio(base: Sequence[float], new: Sequence[float], assumed_noise: flo
     assumed = degrees < 2
     if assumed:
         noise = max(noise, assumed_noise)
-    quantile = _NORMAL_95 if assumed else t_quantile(0.975, degrees)
+    probability = (1 + confidence) / 2
+    quantile = NormalDist().inv_cdf(probability) if assumed else t_quantile(probability, degrees)
     reach = quantile * noise * math.sqrt(1 / base_kept + 1 / new_kept)
     change = new_mean - base_mean
     low, high = math.exp(change - reach), math.exp(change + reach)
@@ -99,11 +103,6 @@ def launches_needed(noise: float, change: float) -> int:
     return math.ceil(2 * ((_NORMAL_95 + _NORMAL_POWER_90) * noise / math.log1p(change)) ** 2) + 1
 
 
-def median_error(samples: Sequence[float]) -> float:
-    """The standard error of the median step, as a share. Launches differ by at least this much."""
-    if len(samples) < 2:
-        return 0.0
-    logs = sorted(map(math.log, samples))
-    quarter = len(logs) // 4
-    spread = (logs[-1 - quarter] - logs[quarter]) / 1.35  # quartiles of a normal curve lie 1.35 apart
-    return 1.25 * spread / math.sqrt(len(logs))
+def disturbance(samples: Sequence[float]) -> float:
+    """How far the median step lies above the fastest, as a share. Another launch may lie that far off."""
+    return math.log(median(samples) / min(samples)) if samples else 0.0

@@ -79,7 +79,9 @@ def upstream_csvs(labels: dict[Setup, str]) -> dict[str, str]:
 
 def _csv(columns: Sequence[str], rows: list[dict[str, Any]]) -> str:
     stream = io.StringIO()
-    writer = csv.writer(stream, lineterminator="\n")
+    # In quotes, a # cannot be taken for a comment.
+    quoting = csv.QUOTE_ALL if any("#" in row["name"] for row in rows) else csv.QUOTE_MINIMAL
+    writer = csv.writer(stream, lineterminator="\n", quoting=quoting)
     writer.writerow(columns)
     writer.writerows([as_cell(row[column]) for column in columns] for row in rows)
     return stream.getvalue()

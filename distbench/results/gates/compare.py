@@ -8,9 +8,21 @@ from typing import Any
 
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, EXIT_INCONCLUSIVE, unknown
 from distbench.results.finding import Launch, find_launches
-from distbench.results.gates import verdicts
+from distbench.results.gates.findings import (
+    FAILED,
+    IMPROVED,
+    INCONCLUSIVE,
+    MISSING,
+    NOT_COMPARABLE,
+    REGRESSED,
+    UNCHANGED,
+    WORST_FIRST,
+    Finding,
+    Rules,
+    worst,
+)
 from distbench.results.gates.pairing import is_among, pair_setups
-from distbench.results.gates.verdicts import Finding, Judgement, Rules, judge
+from distbench.results.gates.verdicts import ASPECTS, Judgement, judge
 from distbench.results.setups import Setup, group_launches, label_setups, short_key, show
 from distbench.results.terminal import CommandParser, one_line, percentage, print_lines
 from distbench.units import format_size
@@ -68,17 +80,17 @@ def compare(base: Sequence[Launch], new: Sequence[Launch], rules: Rules) -> list
             if not any(is_among(key, [name]) for key in keys):
                 raise unknown("key", name, map(short_key, keys), most=10)
     judgements = [judge(pair, rules) for pair in pair_setups(*sides, rules.across)]
-    return sorted(judgements, key=lambda judgement: -verdicts.WORST_FIRST.index(judgement.verdict))
+    return sorted(judgements, key=lambda judgement: -WORST_FIRST.index(judgement.verdict))
 
 
 def exit_code(judgements: Sequence[Judgement]) -> int:
     seen = {judgement.verdict for judgement in judgements}
-    if seen & {verdicts.MISSING, verdicts.FAILED, verdicts.REGRESSED}:
+    if seen & {MISSING, FAILED, REGRESSED}:
         return EXIT_FAILED
     # A point that fails on both sides is no news, but a comparison of nothing else has shown nothing.
-    if seen & {verdicts.INCONCLUSIVE, verdicts.NOT_COMPARABLE} or not seen & {
-        verdicts.UNCHANGED,
-        verdicts.IMPROVED,
+    if seen & {INCONCLUSIVE, NOT_COMPARABLE} or not seen & {
+        UNCHANGED,
+        IMPROVED,
     }:
         return EXIT_INCONCLUSIVE
     return EXIT_GOOD
@@ -101,7 +113,7 @@ def _as_json(judgements: Sequence[Judgement], labels: Sequence[str]) -> dict[str
         {
             "name": label,
             "verdict": judgement.verdict,
-            "verdicts": {aspect: judgement.on(aspect) for aspect in verdicts.ASPECTS},
+            "verdicts": {aspect: judgement.on(aspect) for aspect in ASPECTS},
             "findings": [vars(finding) for finding in judgement.findings],
             "config_differences": judgement.config_differences,
             "environment_differences": judgement.environment_differences,
@@ -110,7 +122,7 @@ def _as_json(judgements: Sequence[Judgement], labels: Sequence[str]) -> dict[str
         }
         for judgement, label in zip(judgements, labels, strict=True)
     ]
-    verdict = verdicts.worst(judgement.verdict for judgement in judgements)
+    verdict = worst(judgement.verdict for judgement in judgements)
     return {"verdict": verdict, "exit_code": exit_code(judgements), "pairs": pairs}
 
 
@@ -134,7 +146,7 @@ def _lines(judgements: Sequence[Judgement], labels: Sequence[str]) -> Iterator[s
         yield from _finding_lines(judgement)
         yield ""
     totals = Counter(judgement.verdict for judgement in judgements)
-    yield ", ".join(f"{totals[verdict]} {verdict}" for verdict in verdicts.WORST_FIRST if totals[verdict])
+    yield ", ".join(f"{totals[verdict]} {verdict}" for verdict in WORST_FIRST if totals[verdict])
 
 
 def _changes(judgement: Judgement) -> list[str]:
@@ -146,12 +158,12 @@ def _finding_lines(judgement: Judgement) -> Iterator[str]:
     for finding in judgement.findings:
         change = "" if finding.change is None else f"  {finding.change:+.1%}"
         if finding.interval:
-            change += " (95%: {:+.1%} to {:+.1%})".format(*finding.interval)
+            change += " ({:.0%}: {:+.1%} to {:+.1%})".format(finding.confidence, *finding.interval)
         values = f"{_value(finding.base, finding)} -> {_value(finding.new, finding)}"
         aside = "" if finding.gates else "  (does not count)"
         yield f"  {finding.verdict:<15} {finding.figure:<22} {values}{change}{aside}"
     if judgement.pair.base and judgement.pair.new:
-        absent = [aspect.replace("_", " ") for aspect in verdicts.ASPECTS if not judgement.on(aspect)]
+        absent = [aspect.replace("_", " ") for aspect in ASPECTS if not judgement.on(aspect)]
         if absent:
             yield f"  {'not measured':<15} {', '.join(absent)}"
     notes: dict[str, list[str]] = {}

@@ -79,7 +79,9 @@ class Expected:
         for row in self.rows:
             if row.changed:
                 stream = io.StringIO()
-                csv.writer(stream, delimiter=self.delimiter, lineterminator="\n").writerow(row.cells)
+                # In quotes, a # cannot be taken for a comment.
+                quoting = csv.QUOTE_ALL if any("#" in cell for cell in row.cells) else csv.QUOTE_MINIMAL
+                csv.writer(stream, delimiter=self.delimiter, lineterminator="\n", quoting=quoting).writerow(row.cells)
                 written = stream.getvalue().removesuffix("\n") + row.comment
                 if row.line:
                     lines[row.line - 1 : row.line - 1 + row.span] = [written, *[None] * (row.span - 1)]
@@ -212,8 +214,9 @@ def _columns(cells: Sequence[str]) -> list[str]:
 
 def _values(expected: Expected, cells: list[str]) -> dict[str, Any]:
     columns = expected.columns
-    if any(cells[len(columns) :]):
-        hint = "; a decimal comma needs quotes or semicolons" if expected.delimiter == "," else ""
+    too_many = any(cells[len(columns) :])
+    if too_many or (1 < len(cells) < len(columns) and tuple(columns) == CPU_COLUMNS):
+        hint = "; a decimal comma needs quotes or semicolons" * (too_many and expected.delimiter == ",")
         raise BadInput(f"it has {len(cells)} cells where {len(columns)} are expected{hint}")
     values: dict[str, Any] = {}
     for column, cell in zip(columns, cells, strict=False):

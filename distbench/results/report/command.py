@@ -19,7 +19,9 @@ def main(arguments: Sequence[str]) -> int:
         "Writes report.html, report.md, accuracy.csv and performance.csv.",
         "exit codes: 0 written, even if it reports failures; 2 bad input",
     )
-    parser.add_argument("results", nargs="+", metavar="RESULTS", help="run folders, sweep folders, result.json")
+    parser.add_argument(
+        "results", nargs="+", metavar="RESULTS", help="run folders, sweep folders, result.json"
+    )
     parser.add_argument("--out", required=True, metavar="DIR", help="the folder for the four files")
     options = parser.parse_intermixed_args(arguments)
 

@@ -76,6 +76,17 @@ def rate_text(rate: float) -> str:
     return f"{rate:,.0f}" if rate >= 1000 else f"{rate:.4g}"
 
 
+def describe(setup: Setup) -> str:
+    """The main settings, which a label leaves out unless they vary."""
+    asked = setup.settings
+    keys = ("task", "parallel.name", "compile.name", "precision", "device")
+    words = [
+        f"{short_key(key)}={asked[key]}" if "." in key else str(asked[key]) for key in keys if key in asked
+    ]
+    batch = f"batch {asked.get('batch_size')} x {asked.get('seq_len')}"
+    return ", ".join(["tiny"] * (asked.get("size") == "tiny") + words + [batch])
+
+
 def entry_name(entry: Entry) -> str:
     unchecked = " (accuracy unchecked)" if entry.setup.status == "unchecked" else ""
     return f"{entry.label}, {entry.how}{unchecked}"
@@ -95,7 +106,9 @@ def lead_sentences(contest: Contest) -> list[str]:
 
 def _margin_sentence(winner: Entry, margin: Margin) -> str:
     over = margin.over
-    rival = f"the same setup {over.how}" if over.setup is winner.setup else f"the next setup, {entry_name(over)}"
+    rival = (
+        f"the same setup {over.how}" if over.setup is winner.setup else f"the next setup, {entry_name(over)}"
+    )
     interval = " (95%: {:.2f} to {:.2f})".format(*margin.interval) if margin.interval else ""
     doubt = "" if margin.clear else " That is within the noise."
     return f"{margin.ratio:.2f}x{interval} as fast as {rival}.{doubt}"
@@ -148,6 +161,7 @@ def table_columns(contents: Contents) -> list[Column]:
         *of_arms("decode tokens/s", "decode_tokens_per_s", rate_text, brief=True),
         *mfus,
         Column("launches", [len(setup.launches) for setup in setups]),
+        Column("config", [describe(setup) for setup in setups], numeric=False),
     ]
     return [column for column in columns if any(value is not None for value in column.values)]
 

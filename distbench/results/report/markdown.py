@@ -30,7 +30,9 @@ def render_markdown(contents: Contents) -> str:
     count = len(contents.labels)
     rows = (_row(escape(column.cell(index)) for column in columns) for index in range(count))
     parts += ["### Setups", "\n".join([*head, _fit(rows, count, _ROOM["table"])])]
-    parts.append("Rates are of all ranks together, memory is the worst rank's, and repeats give their median.")
+    parts.append(
+        "Rates are of all ranks together, memory is the worst rank's, and repeats give their median."
+    )
     return "\n\n".join([*parts, *_environment(contents)]) + "\n"
 
 

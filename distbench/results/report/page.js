@@ -4,6 +4,7 @@ const data = JSON.parse(document.getElementById("chart-data").textContent);
 const ARM_COLOURS = { eager: "#e08a1e", compiled: "#1f5fa8" };
 const PALETTE = ["#1f5fa8", "#e08a1e", "#2a9d6f", "#9aa3b0", "#c8453b", "#8461b5", "#35a7c9", "#8c6240"];
 const MOST_ROWS = 40;
+const LOG_AXIS = { type: "log", dtick: "D2", tickformat: ",~r" };
 const CONFIG = { responsive: true, displaylogo: false, modeBarButtons: [["toImage", "resetScale2d"]] };
 
 // Plotly reads some tags in its labels, so users' text is escaped like HTML.
@@ -27,7 +28,7 @@ function sizeUnit(bytes) {
 function rowLayout(items) {
   const narrow = window.innerWidth < 800;
   return {
-    height: 110 + (narrow ? 44 : 30) * items.length,
+    height: 110 + (narrow ? 44 : items.some((item) => nameOf(item).length > 70) ? 30 : 22) * items.length,
     yaxis: {
       tickvals: items.map((_, row) => row),
       ticktext: items.map((item) => wrapped(nameOf(item), narrow ? 24 : 70, narrow ? 3 : 2)),
@@ -68,7 +69,7 @@ function tradeOffs(keep) {
     ),
     trace("best trade-off", best, { symbol: "circle-open", size: 16, color: "#2a9d6f", line: { width: 2 } }),
   ];
-  const axis = (text, values) => ({ title: { text }, ...(isWide(values) ? { type: "log", dtick: "D2" } : { rangemode: "tozero" }) });
+  const axis = (text, values) => ({ title: { text }, ...(isWide(values) ? LOG_AXIS : { rangemode: "tozero" }) });
   const layout = {
     xaxis: axis(`peak memory of the worst rank, ${unit}`, points.map((point) => point.memory)),
     yaxis: axis(`${unitsOf(points)}, all ranks`, points.map((point) => point.rate)),
@@ -124,7 +125,7 @@ function scaling(keep) {
   });
   const layout = {
     xaxis: { title: { text: "ranks (dotted: ideal)" }, type: "log", tickvals: [...new Set(curves.flatMap((curve) => curve.ranks))] },
-    yaxis: { title: { text: `${unitsOf(curves)}, all ranks` }, type: "log", dtick: "D2" },
+    yaxis: { title: { text: `${unitsOf(curves)}, all ranks` }, ...LOG_AXIS },
     legend: window.innerWidth < 800 ? { orientation: "h", y: -0.2 } : { font: { size: 11 } },
   };
   return { traces, layout, remark: all.length > curves.length ? `The first ${curves.length} of ${all.length} curves.` : "" };

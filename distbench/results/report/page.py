@@ -16,7 +16,9 @@ from distbench.results.setups import flatten, show
 def render_page(contents: Contents) -> str:
     here = resources.files(__package__)
     jinja = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
-    workloads = {name: index for index, name in enumerate(dict.fromkeys(map(contents.workloads.get, contents.labels)))}
+    workloads = {
+        name: index for index, name in enumerate(dict.fromkeys(map(contents.workloads.get, contents.labels)))
+    }
     return jinja.from_string((here / "page.html").read_text("utf-8")).render(
         contents=contents,
         said=said,
@@ -96,6 +98,8 @@ def _chart_data(contents: Contents, workloads: dict[Any, int]) -> dict[str, Any]
 
 def _memory_parts(entry: Entry) -> dict[str, int] | None:
     """Of the launch with the median peak, so that the parts add up to a peak that was measured."""
-    arms = [arm for result in entry.setup.good if (arm := getattr(result, entry.arm)) and arm.memory_breakdown]
+    arms = [
+        arm for result in entry.setup.good if (arm := getattr(result, entry.arm)) and arm.memory_breakdown
+    ]
     arms.sort(key=lambda arm: arm.peak_memory_bytes or 0)
     return arms[len(arms) // 2].memory_breakdown if arms else None

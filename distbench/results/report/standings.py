@@ -6,10 +6,19 @@ from dataclasses import dataclass
 
 from distbench.results.record import Result
 from distbench.results.setups import Setup, arm_figure, label_setups
-from distbench.results.stats import LAUNCH_NOISE, launch_ratio, median_error
+from distbench.results.stats import LAUNCH_NOISE, disturbance, launch_ratio
 
 # A token of one workload is not a token of another. Every other key is a way to get the work done.
-_WORKLOAD_KEYS = ("size", "task", "seq_len", "data", "compile.dynamic", "model.name", "model.hub", "model.build")
+_WORKLOAD_KEYS = (
+    "size",
+    "task",
+    "seq_len",
+    "data",
+    "compile.dynamic",
+    "model.name",
+    "model.hub",
+    "model.build",
+)
 _WORKLOAD_GROUPS = ("model.config.", "generate.")
 
 
@@ -67,7 +76,7 @@ class Contest:
         margins = []
         if rival:
             launches = (getattr(r, e.arm) for e in (winner, rival) for r in e.setup.good)
-            noise = max([LAUNCH_NOISE, *(median_error(arm.samples_ms) for arm in launches if arm)])
+            noise = max([LAUNCH_NOISE, *(disturbance(arm.samples_ms) for arm in launches if arm)])
             ratio = launch_ratio(rival.rates, winner.rates, noise)
             lead = winner.rate / rival.rate
             margins.append(Margin(rival, lead, [lead * end / ratio.value for end in (ratio.low, ratio.high)]))
@@ -94,7 +103,9 @@ def name_workloads(setups: Sequence[Setup]) -> dict[Setup, str]:
     for stand_in, label in label_setups(list(stand_ins.values())).items():
         always = (key for key in ("size", "task", "seq_len") if f" {key}=" not in label)
         values = {key: stand_in.settings.get(key) for key in always}
-        names[stand_in] = " ".join([label, *(f"{k}={v}" for k, v in values.items() if v not in (None, "full"))])
+        names[stand_in] = " ".join(
+            [label, *(f"{k}={v}" for k, v in values.items() if v not in (None, "full"))]
+        )
     return {setup: names[stand_in] for setup, stand_in in of_setup.items()}
 
 
@@ -130,7 +141,11 @@ def mark_best_trade_offs(fastest_first: Sequence[Entry]) -> None:
     for entry in fastest_first:
         if entry.memory is None:
             continue
-        if last is None or entry.memory < (last.memory or 0) or (entry.rate, entry.memory) == (last.rate, last.memory):
+        if (
+            last is None
+            or entry.memory < (last.memory or 0)
+            or (entry.rate, entry.memory) == (last.rate, last.memory)
+        ):
             entry.best_trade_off, last = True, entry
 
 

@@ -1,0 +1,149 @@
+"""The real wandb client against a mock on loopback."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from made_results import make_result, save
+from wandb_mock import ENTITY, WandbMock
+
+from distbench.cli import main
+from distbench.results import load_result
+from distbench.results.dashboard import DEFAULT_AXES, swept_keys
+from distbench.results.setups import flatten
+
+
+@pytest.fixture(scope="module")
+def server():
+    mock = WandbMock()
+    yield mock
+    mock.close()
+
+
+@pytest.fixture
+def python(server, tmp_path):
+    """Runs Python with a login to the mock."""
+
+    def run(*arguments, **variables):
+        environment = os.environ | server.environment | variables
+        return subprocess.run(
+            [sys.executable, *map(str, arguments)], env=environment, cwd=tmp_path, capture_output=True, text=True
+        )
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def real_run(server, tmp_path_factory):
+    """One real benchmark, and what the server received of it."""
+    folder = tmp_path_factory.mktemp("real") / "run"
+    keys = "model=toy size=tiny device=cpu compile=eager steps=3 wandb.mode=offline wandb.project=upgrade"
+    command = [sys.executable, "-m", "distbench", *keys.split(), f"output_dir={folder}"]
+    environment = os.environ | server.environment
+    subprocess.run(command, env=environment, check=True)
+    result = load_result(folder)
+    assert result.wandb.mode == "offline"
+    assert result.wandb.id not in server.runs
+    subprocess.run([sys.executable, "-m", "wandb", "sync", result.wandb.directory], env=environment, check=True)
+    return result, server.runs[result.wandb.id]
+
+
+def test_sync_uploads_the_figures_of_an_offline_run(real_run):
+    result, run = real_run
+    assert (run.project, run.exit_code) == ("upgrade", 0)
+    assert run.config["model"]["name"] == "toy"
+    assert run.summary["status"] == "pass"
+    assert run.summary["speedup"] == pytest.approx(result.speedup)
+    assert run.summary["compiled/peak_memory_bytes"] == result.compiled.peak_memory_bytes
+    assert [row["step/eager_ms"] for row in run.history] == pytest.approx(result.eager.samples_ms)
+
+
+LOG_ONLINE = """
+import pathlib, sys
+from distbench.results import tracking
+run = tracking.log_to_wandb(pathlib.Path(sys.argv[1]), "auto")
+print(run.mode, run.id, run.url, run.message)
+"""
+
+
+@pytest.mark.parametrize(("status", "exit_code"), [("pass", 0), ("OOM", 1)])
+def test_a_login_logs_online_and_a_failed_run_is_marked_failed(server, python, tmp_path, status, exit_code):
+    folder = save(tmp_path, make_result(status=status)) / "00000"
+    mode, run_id, url, message = python("-c", LOG_ONLINE, folder).stdout.split(maxsplit=3)
+    assert mode == "online", message
+    assert url == f"{server.url}/{ENTITY}/distbench/runs/{run_id}"
+    run = server.runs[run_id]
+    assert (run.summary["status"], run.exit_code) == (status, exit_code)
+    if status == "pass":
+        assert run.summary["compiled/tokens_per_s"] == 12800
+    else:
+        assert run.summary["error/message"] == "RuntimeError: it broke"
+        assert "speedup" not in run.summary
+
+
+def keys_of(panel):
+    """The summary and config keys that a panel names, in the server's spelling."""
+    config = panel.get("config", {})
+    named = [f"summary:{key}" for key in config.get("metrics", [])]
+    named += [f"config:{config['groupBy']}"] if "groupBy" in config else []
+    named += [config[axis] for axis in ("xAxis", "yAxis") if axis in config]
+    return named + [column["accessor"] for column in config.get("columns", [])]
+
+
+def sweep_of_many_keys():
+    keys = {"parallel.name": "ddp", "compile.scope": "model", "model.config.width": 8}
+    return make_result(), make_result("t5", keys=keys, ranks=4, torch="2.14.0", device_name="Other")
+
+
+def test_every_key_that_a_saved_panel_names_is_one_that_a_run_logs(server, python, real_run, tmp_path):
+    save(tmp_path / "sweep", *sweep_of_many_keys())
+    done = python("-m", "distbench.cli", "dashboard", "sweep", "--project", "upgrade")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.startswith(f"{server.url}/{ENTITY}/upgrade?nw=")
+    view = server.views[-1]
+    assert (view["entityName"], view["projectName"], view["displayName"]) == (ENTITY, "upgrade", "distbench")
+
+    sections = json.loads(view["spec"])["section"]["panelBankConfig"]["sections"]
+    panels = [panel for section in sections for panel in section["panels"]]
+    kinds = {panel["viewType"] for panel in panels}
+    assert kinds == {"Bar Chart", "Scatter Plot", "Parallel Coordinates Plot", "Run Comparer"}
+    named = {key for panel in panels for key in keys_of(panel)}
+    assert {"summary:compression_ratio", "config:compile.value.scope", "summary:accuracy/passed"} <= named
+    run = real_run[1]
+    logged = {f"summary:{key}" for key in run.summary}
+    for key, value in flatten(run.config).items():
+        first, dot, rest = key.partition(".")
+        if value is not None:
+            logged.add(f"config:{first}.value{dot}{rest}")
+    assert named <= logged
+    assert set(DEFAULT_AXES) <= set(flatten(run.config))
+
+
+def test_the_axes_are_the_swept_keys(tmp_path):
+    assert set(swept_keys([save(tmp_path, *sweep_of_many_keys())])) == {
+        "model.name",
+        "model.config.width",
+        "parallel.name",
+        "compile.scope",
+        "world_size",
+        "environment.versions.torch",
+    }
+
+
+def test_a_refusal_and_a_missing_login_are_explained(server, python, monkeypatch):
+    monkeypatch.setattr(server, "refuses_views", True)
+    refused = python("-m", "distbench.cli", "dashboard", "--entity", "other")
+    assert refused.returncode == 1
+    assert "the workspace was not saved" in refused.stderr and "project not found" in refused.stderr
+    anonymous = python("-m", "distbench.cli", "dashboard", WANDB_API_KEY="")
+    assert (anonymous.returncode, "run `wandb login`" in anonymous.stderr) == (2, True)
+
+
+def test_a_mistyped_axis_and_a_missing_extra_are_explained(monkeypatch, capsys):
+    assert main(["dashboard", "--keys", "parallel,batchsize"]) == 2
+    assert "Did you mean batch_size?" in capsys.readouterr().err
+    monkeypatch.setitem(sys.modules, "wandb_workspaces", None)
+    assert main(["dashboard"]) == 2
+    assert "pip install '.[dashboard]'" in capsys.readouterr().err
