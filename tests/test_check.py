@@ -127,7 +127,9 @@ SAVED = {
     "quoted decimal comma": CLEAN.replace("1.25", '"1,25"').encode(),
     "blank lines": CLEAN.replace("\n", "\n\n\n,,,\n").encode(),
     "title": f"Expected, by name; autumn\nsep=,\n\n{CLEAN}".encode(),
-    "comments": ("# name,accuracy\n" + CLEAN.replace("1.25\n", '1.25 # it\'s 5", or so\n  # t5,pass\n')).encode(),
+    "comments": (
+        "# name,accuracy\n" + CLEAN.replace("1.25\n", "1.25 # it's 5\", or so\n  # t5,pass\n")
+    ).encode(),
     "case and spaces": b"Name , ACCURACY , Graph Breaks, Speed-up\nhf_T5 , Pass , 3.0, 1.25x\nbert,oom,n/a,#N/A\n",
     "columns": b'note,speedup,name,graph_breaks,accuracy,\n"a, #1\nb",1.25,hf_T5,3,pass,\n,,bert,,OOM',
     "joined files": CLEAN.replace("bert", CLEAN.splitlines()[0] + "\nbert").encode(),
@@ -162,7 +164,10 @@ def test_files_as_people_save_them(file, form):
         (f'{HEADER}"toy,pass,0\nt5,pass,0\n', "line 2: a quotation mark is never closed"),
         (f"{HEADER}toy,pass,0\ntoy,pass,1\n", "line 3: toy has other values on line 2"),
         ("name,speedup\ntoy,1,25\n", "line 2: it has 3 cells where 2 are expected; a decimal comma"),
-        ("toy,inductor,float32,statc,cpp,1\nt5,inductor,float32,static,cpp,1\n", "line 1: this looks like a row"),
+        (
+            "toy,inductor,float32,statc,cpp,1\nt5,inductor,float32,static,cpp,1\n",
+            "line 1: this looks like a row",
+        ),
         ("toy,inductor,float32,static,cpp\n", "line 1: it has 5 cells where 6 are expected"),
         pytest.param(HEADER + "toy,pass,0\n" * MAX_ROWS, "more rows than the limit of 50,000", id="long"),
     ],
@@ -173,7 +178,9 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(check, file, text, messag
 
 
 def test_update_changes_only_the_rows_that_differ(check, file):
-    before = "Autumn\nName;Accuracy;Graph breaks;Speedup;Owner\n\n# slow\ntoy;OOM;0;1,5;ops # why\ngone;pass;1;;\n"
+    before = (
+        "Autumn\nName;Accuracy;Graph breaks;Speedup;Owner\n\n# slow\ntoy;OOM;0;1,5;ops # why\ngone;pass;1;;\n"
+    )
     results = make_result(breaks=2), make_result("t5", status="timeout")
     assert check(before, *results, update=True)[0] == 0
     assert file.read_text() == before.replace("toy;OOM;0;1,5;", "toy;pass;2;1,25;") + "t5;timeout;;0;\n"

@@ -154,7 +154,11 @@ def test_compile_time_is_compared_only_under_the_same_cache(compare):
     def compiled_in(seconds, hits, **more):
         results = steady(**more)
         for result in results:
-            result.compile.seconds, result.compile.cache_hits, result.compile.cache_misses = seconds, hits, 2 - hits
+            result.compile.seconds, result.compile.cache_hits, result.compile.cache_misses = (
+                seconds,
+                hits,
+                2 - hits,
+            )
         return results
 
     code, (pair,) = compare(compiled_in(3, hits=2), compiled_in(30, hits=0))

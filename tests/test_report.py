@@ -34,7 +34,9 @@ def three_ways():
 
 
 def test_the_csv_files_have_the_upstream_columns_and_units(tmp_path):
-    out = report(tmp_path, make_result("hf_T5", memory=2_500_000_000, breaks=2), make_result("bert", status="OOM"))
+    out = report(
+        tmp_path, make_result("hf_T5", memory=2_500_000_000, breaks=2), make_result("bert", status="OOM")
+    )
     assert (out / "accuracy.csv").read_text().splitlines() == [
         "dev,name,batch_size,accuracy,calls_captured,unique_graphs,graph_breaks,unique_graph_breaks,"
         "compilation_latency",
@@ -67,7 +69,10 @@ def test_the_markdown_says_what_won_and_a_wrong_run_cannot_win(tmp_path):
     text = (report(tmp_path, *three_ways()) / "report.md").read_text()
     assert "3 runs of 3 setups: 2 passed, 1 failed." in text
     assert "25,600 tokens/s by toy parallel=ddp, compiled with inductor" in text
-    assert "2.00x (95%: 1.74 to 2.30) as fast as the next setup, toy parallel=fsdp, compiled with inductor.\n" in text
+    assert (
+        "2.00x (95%: 1.74 to 2.30) as fast as the next setup, toy parallel=fsdp, compiled with inductor.\n"
+        in text
+    )
     assert "with 800.00 MiB against 2.34 GiB, at 50% of the speed" in text
     assert "- **toy parallel=fsdp1**: fail_accuracy" in text
 
@@ -103,7 +108,9 @@ def test_best_trade_offs_are_those_that_nothing_beats(points):
     points.sort(key=lambda point: (-point[0], point[1]))
     entries = [Entry(None, "", "eager", [rate], rate, memory) for rate, memory in points]
     mark_best_trade_offs(entries)
-    beaten = [any(r >= rate and m <= memory for r, m in set(points) - {(rate, memory)}) for rate, memory in points]
+    beaten = [
+        any(r >= rate and m <= memory for r, m in set(points) - {(rate, memory)}) for rate, memory in points
+    ]
     assert [not entry.best_trade_off for entry in entries] == beaten
 
 

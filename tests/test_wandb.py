@@ -29,7 +29,11 @@ def python(server, tmp_path):
     def run(*arguments, **variables):
         environment = os.environ | server.environment | variables
         return subprocess.run(
-            [sys.executable, *map(str, arguments)], env=environment, cwd=tmp_path, capture_output=True, text=True
+            [sys.executable, *map(str, arguments)],
+            env=environment,
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
         )
 
     return run
@@ -46,7 +50,9 @@ def real_run(server, tmp_path_factory):
     result = load_result(folder)
     assert result.wandb.mode == "offline"
     assert result.wandb.id not in server.runs
-    subprocess.run([sys.executable, "-m", "wandb", "sync", result.wandb.directory], env=environment, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "wandb", "sync", result.wandb.directory], env=environment, check=True
+    )
     return result, server.runs[result.wandb.id]
 
 

@@ -66,7 +66,9 @@ def main(arguments: Sequence[str]) -> int:
     except BadInput:
         raise
     except Exception as error:  # the client's errors share no base class
-        print(f"distbench: the workspace was not saved: {one_line(redact(first_line(error)))}", file=sys.stderr)
+        print(
+            f"distbench: the workspace was not saved: {one_line(redact(first_line(error)))}", file=sys.stderr
+        )
         return EXIT_FAILED
     print_lines([url])
     return EXIT_GOOD

@@ -81,7 +81,9 @@ class Expected:
                 stream = io.StringIO()
                 # In quotes, a # cannot be taken for a comment.
                 quoting = csv.QUOTE_ALL if any("#" in cell for cell in row.cells) else csv.QUOTE_MINIMAL
-                csv.writer(stream, delimiter=self.delimiter, lineterminator="\n", quoting=quoting).writerow(row.cells)
+                csv.writer(stream, delimiter=self.delimiter, lineterminator="\n", quoting=quoting).writerow(
+                    row.cells
+                )
                 written = stream.getvalue().removesuffix("\n") + row.comment
                 if row.line:
                     lines[row.line - 1 : row.line - 1 + row.span] = [written, *[None] * (row.span - 1)]
