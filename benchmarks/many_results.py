@@ -15,9 +15,9 @@ from made_results import made_sweep, save
 
 
 def seconds(*arguments: object) -> float:
-    """The best of three, since a busy machine only adds time."""
+    """The better of two, since a busy machine only adds time."""
     times = []
-    for _ in range(3):
+    for _ in range(2):
         start = time.perf_counter()
         command = [sys.executable, "-m", "distbench.cli", *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True)

@@ -130,8 +130,10 @@ SAVED = {
     "comments": (
         "# name,accuracy\n" + CLEAN.replace("1.25\n", "1.25 # it's 5\", or so\n  # t5,pass\n")
     ).encode(),
-    "case and spaces": b"Name , ACCURACY , Graph Breaks, Speed-up\nhf_T5 , Pass , 3.0, 1.25x\nbert,oom,n/a,#N/A\n",
+    "case and spaces": b"Name , ACCURACY , Graph Breaks, Speed-up\n"
+    b"hf_T5 , Pass , 3.0, 1.25x\nbert,oom,n/a,-\n",
     "columns": b'note,speedup,name,graph_breaks,accuracy,\n"a, #1\nb",1.25,hf_T5,3,pass,\n,,bert,,OOM',
+    "notes": b"name,note,accuracy,graph_breaks,speedup\nhf_T5,see #12,pass,3,1.25\nbert,#7,OOM,,\n",
     "joined files": CLEAN.replace("bert", CLEAN.splitlines()[0] + "\nbert").encode(),
 }
 
@@ -156,6 +158,8 @@ def test_files_as_people_save_them(file, form):
         ("name,accuracy,accuracy\ntoy,pass,pass\n", "line 1: the column accuracy is there twice"),
         (f"{HEADER}\ntoy,pas,0\n", "line 3: unknown status 'pas'. Did you mean pass?"),
         (f"{HEADER}toy,pass,two\n", "line 2: graph_breaks 'two' is not a number"),
+        (f"{HEADER}toy,pass,#REF!\n", "line 2: graph_breaks '#REF!' is not a number"),
+        ("name,speedup\ntoy,nan\n", "line 2: speedup 'nan' is not a number"),
         (f"{HEADER}toy,pass,-1\n", "line 2: graph_breaks '-1' is not a number"),
         (f"{HEADER}toy,pass,1.5\n", "line 2: graph_breaks '1.5' is not a whole number"),
         (f'{HEADER}toy,pass,"1,000"\n', "decimal comma or a thousands mark"),

@@ -51,6 +51,8 @@ class WandbMock(ThreadingHTTPServer):
         if "createArtifact(" in query:
             artifact = {"id": "artifact", "state": "COMMITTED", "artifactSequence": {"latestArtifact": None}}
             return {"createArtifact": {"artifact": artifact}}
+        if "query ArtifactType(" in query:
+            return {"project": {"artifact": None}}
         known = {
             "viewer": {
                 "id": "user",

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -92,14 +92,17 @@ class Setup:
 
     def typed(self, key: str) -> bool:
         """Whether the command line gave this key a value, other than `auto`."""
-        pairs = (word.lstrip("+").partition("=") for word in self.launches[0].result.arguments)
-        return any(name == key and value != "auto" for name, _, value in pairs)
+        return key in self.typed_keys
 
-    def has(self, word: str) -> bool:
-        """Whether a word of a label, such as `parallel=ddp`, is true of this setup."""
-        name, _, value = word.partition("=")
+    @cached_property
+    def typed_keys(self) -> set[str]:
+        pairs = (word.lstrip("+").partition("=") for word in self.launches[0].result.arguments)
+        return {name for name, _, value in pairs if value != "auto"}
+
+    def shown(self, name: str) -> str | None:
+        """The value, in lower case, of a key as a label spells it: `ddp` for `parallel`."""
         keys = (name, f"{name}.name", f"versions.{name}", f"variables.{name}")
-        return any(key in self.facts and show(self.facts[key]).lower() == value.lower() for key in keys)
+        return next((show(self.facts[key]).lower() for key in keys if key in self.facts), None)
 
     def unresolved(self, key: str) -> bool:
         return self.settings.get(key) in (None, "auto")
@@ -240,7 +243,9 @@ def label_setups(setups: Sequence[Setup]) -> dict[Setup, str]:
         by_model[setup.model].append(setup)
     labels = {}
     for model, group in by_model.items():
-        keys = _without_followers(group, varying_keys(group))
+        holders = Counter(key for setup in group for key in setup.settings)
+        partial = [key for key, count in holders.items() if count < len(group)]  # as after an upgrade
+        keys = _without_followers(group, list(dict.fromkeys([*varying_keys(group), *partial])))
         for setup in group:
             words = (f"{short_key(key)}={show(setup.facts[key])}" for key in keys if key in setup.facts)
             labels[setup] = " ".join([model, *words])
@@ -251,7 +256,7 @@ def _without_followers(group: list[Setup], keys: list[str]) -> list[str]:
     """Drops the keys that only follow another, as every width follows `size`, unless they were typed."""
     chosen: list[str] = []
     classes = [0] * len(group)
-    typed = {word.lstrip("+").partition("=")[0] for s in group for word in s.launches[0].result.arguments}
+    typed = {key for setup in group for key in setup.typed_keys}
     leading = {*typed, "size", "task", "precision", "world_size", "torch"}
     for key in sorted(keys, key=lambda key: short_key(key) not in leading):
         numbers: dict[tuple, int] = {}

@@ -4,10 +4,11 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, EXIT_INCONCLUSIVE
-from distbench.results.gates.expected import CPU_COLUMNS, UPSTREAM_STATUSES, Expected, Row
+from distbench.results.gates.expected import CPU_COLUMNS, FIGURES, UPSTREAM_STATUSES, Expected, Row
 from distbench.results.setups import Setup
 from distbench.results.upstream import upstream_dtype, upstream_row
 
@@ -48,13 +49,24 @@ def match_rows(expected: Expected, labels: dict[Setup, str]) -> list[tuple[Row, 
         if alias := setup.settings.get("model.torchbench"):
             by_name[3][_fold(alias)].append(setup)
 
+    @cache
+    def by_value(model: str, key: str) -> dict[str | None, set[Setup]]:
+        groups = defaultdict(set)
+        for setup in by_name[2].get(model) or by_name[3][model]:
+            groups[setup.shown(key)].add(setup)
+        return groups
+
+    places = {setup: place for place, setup in enumerate(labels)}
     matches = []
     for row in expected.rows:
         named = by_name[0].get(row.name) or by_name[1].get(_fold(row.name))
         if not named:
             model, *words = row.name.split()
-            candidates = by_name[2].get(_fold(model)) or by_name[3].get(_fold(model), [])
-            named = [setup for setup in candidates if all(setup.has(word) for word in words)]
+            model, pairs = _fold(model), (word.partition("=") for word in words)
+            chosen = sorted((by_value(model, key)[value.lower()] for key, _, value in pairs), key=len)
+            named = by_name[2].get(model) or by_name[3][model]
+            if chosen:
+                named = sorted(set.intersection(*chosen), key=places.__getitem__)
         matches.append((row, _narrow(row, named)))
     return matches
 
@@ -88,6 +100,11 @@ def check(expected: Expected, labels: dict[Setup, str], tolerance: float) -> lis
             listed.add(setup)
             found = list(_hold(row.values, setup, tolerance, "accuracy" in expected.columns))
             verdict = min((verdict for verdict, _ in found), key=list(EXIT_CODES).index)
+            found += [
+                (PASS, f"no {c} expected")
+                for c in FIGURES
+                if c in expected.columns and c not in row.values and not setup.failed
+            ]
             name = variant if labels[setup] == row.name else f"{variant} (by {labels[setup]})"
             outcomes.append(Outcome(verdict, name, [detail for _, detail in found]))
     for setup, label in labels.items():

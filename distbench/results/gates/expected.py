@@ -32,7 +32,7 @@ FIGURES = ("accuracy", "graph_breaks", "speedup", "compression_ratio")
 CPU_COLUMNS = ("name", "backend", "dtype", "shape", "wrapper", "speedup")
 _KNOWN = {*FIGURES, *CPU_COLUMNS, "dev", "batch_size"}
 _WORDS = {"shape": ("static", "dynamic"), "wrapper": ("default", "cpp")}
-_EMPTY = ("", "-", "na", "n/a", "#n/a", "nan", "null", "none")
+_EMPTY = ("", "-", "na", "n/a", "null", "none")
 _DELIMITERS = ",;\t|"
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
 
@@ -179,12 +179,12 @@ def _refuse_misspelt(columns: list[str], where: str) -> None:
 
 
 def _without_comment(line: str) -> tuple[str, str]:
-    """A `#` outside quotes starts a comment, unless it is inside a word or is a spreadsheet's #N/A."""
+    """A `#` outside quotes starts a comment, unless it is inside a word or is a spreadsheet's error."""
+    if line.lstrip().startswith(("#", '"#', "```")):
+        return "", line
     if "#" not in line:
         return line, ""
-    if _clean(line).startswith(("#", '"#')):
-        return "", line
-    for mark in re.finditer(r'"[^"]*(?:"|$)|(?<=[\s\d,;|])#(?!N/A)', line):
+    for mark in re.finditer(r'"[^"]*(?:"|$)|(?<=[\s\d,;|])#(?!N/A|[A-Z/0]+[!?])', line):
         if mark[0] == "#":
             kept = line[: mark.start()].rstrip(" ")
             return kept, line[len(kept) :]
@@ -204,6 +204,9 @@ def _split_row(expected: Expected, row: Row) -> None:
         text += "\n" + expected.lines[row.line - 1 + row.span]
         row.span += 1
     row.cells = _cells(text, expected.delimiter)
+    if text.strip() and len(row.cells) < len(expected.columns) and expected.delimiter in row.comment:
+        # The row would lose cells, so the # was part of one, as in a column of notes.
+        row.cells, row.comment = _cells(text + row.comment, expected.delimiter), ""
 
 
 def _clean(cell: str) -> str:

@@ -68,10 +68,15 @@ def _match(
     for setup in reversed(base):
         buckets[tuple(setup.facts.get(key, ABSENT) for key in keys)].append(setup)
     paired, unpaired = set(), []
+    refused: set[tuple] = set()
     for setup in new:
-        bucket = buckets.get(tuple(setup.facts.get(key, ABSENT) for key in keys), [])
+        values = tuple(setup.facts.get(key, ABSENT) for key in keys)
+        # What a bucket has refused once it will refuse again, and asking it each time would be quadratic.
+        asked = (values, *((setup.settings.get(key), setup.typed(key)) for key in RESOLVED_LATE))
+        bucket = [] if asked in refused else buckets.get(values, [])
         index = next((i for i in reversed(range(len(bucket))) if accept(bucket[i], setup)), None)
         if index is None:
+            refused.add(asked)
             unpaired.append(setup)
             continue
         # The last one stays, so that every variant in NEW is judged against it.

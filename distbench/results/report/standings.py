@@ -18,8 +18,8 @@ _WORKLOAD_KEYS = (
     "model.name",
     "model.hub",
     "model.build",
+    "model.batch",
 )
-_WORKLOAD_GROUPS = ("model.config.", "generate.")
 
 
 @dataclass(eq=False)
@@ -93,10 +93,11 @@ def name_workloads(setups: Sequence[Setup]) -> dict[Setup, str]:
     stand_ins: dict[frozenset, Setup] = {}
     of_setup = {}
     for setup in setups:
+        groups = ("model.config.", f"{setup.settings.get('task')}.")  # generate.* counts only in that task
         work = {
             key: value
             for key, value in setup.settings.items()
-            if key in _WORKLOAD_KEYS or key.startswith(_WORKLOAD_GROUPS)
+            if key in _WORKLOAD_KEYS or key.startswith(groups)
         }
         of_setup[setup] = stand_ins.setdefault(frozenset(work.items()), Setup(work, {}, setup.launches))
     names = {}
