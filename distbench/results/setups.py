@@ -201,7 +201,7 @@ def _settings(result: Result) -> Facts:
 def _environment(result: Result) -> Facts:
     known = result.environment
     devices = known.get("devices")
-    kept = {key: known[key] for key in ("versions", "variables", "threads", "backend") if key in known}
+    kept: Facts = {key: known[key] for key in ("versions", "variables", "threads", "backend") if key in known}
     if isinstance(devices, list):
         kept["devices"] = " + ".join(sorted(set(map(str, devices))))
     return {key: value for key, value in flatten(kept).items() if not _PLACE.search(key)}

@@ -78,13 +78,16 @@ def upstream_csvs(labels: dict[Setup, str]) -> dict[str, str]:
 
 
 def _csv(columns: Sequence[str], rows: list[dict[str, Any]]) -> str:
+    lines = [columns, *([as_cell(row[column]) for column in columns] for row in rows)]
+    return "".join(f"{csv_line(cells)}\n" for cells in lines)
+
+
+def csv_line(cells: Sequence[str], delimiter: str = ",") -> str:
     stream = io.StringIO()
-    # In quotes, a # cannot be taken for a comment.
-    quoting = csv.QUOTE_ALL if any("#" in row["name"] for row in rows) else csv.QUOTE_MINIMAL
-    writer = csv.writer(stream, lineterminator="\n", quoting=quoting)
-    writer.writerow(columns)
-    writer.writerows([as_cell(row[column]) for column in columns] for row in rows)
-    return stream.getvalue()
+    has_hash = any("#" in cell for cell in cells)  # in quotes, it cannot be taken for a comment
+    writer = csv.writer(stream, delimiter=delimiter, quoting=csv.QUOTE_ALL if has_hash else csv.QUOTE_MINIMAL)
+    writer.writerow(cells)
+    return stream.getvalue().removesuffix("\r\n")
 
 
 def as_cell(value: object) -> str:

@@ -2,7 +2,6 @@
 
 import csv
 import difflib
-import io
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -12,7 +11,7 @@ from typing import Any, get_args
 
 from distbench.errors import BadInput, unknown
 from distbench.results.record import Status
-from distbench.results.upstream import as_cell
+from distbench.results.upstream import as_cell, csv_line
 from distbench.textfile import read_text
 
 MAX_CHARACTERS = 16_000_000
@@ -78,13 +77,7 @@ class Expected:
         lines: list[str | None] = list(self.lines)
         for row in self.rows:
             if row.changed:
-                stream = io.StringIO()
-                # In quotes, a # cannot be taken for a comment.
-                quoting = csv.QUOTE_ALL if any("#" in cell for cell in row.cells) else csv.QUOTE_MINIMAL
-                csv.writer(stream, delimiter=self.delimiter, lineterminator="\n", quoting=quoting).writerow(
-                    row.cells
-                )
-                written = stream.getvalue().removesuffix("\n") + row.comment
+                written = csv_line(row.cells, self.delimiter) + row.comment
                 if row.line:
                     lines[row.line - 1 : row.line - 1 + row.span] = [written, *[None] * (row.span - 1)]
                 else:

@@ -48,7 +48,7 @@ class Contents:
 
     @property
     def headline(self) -> str:
-        statuses = Counter(launch.result.status for setup in self.labels for launch in setup.launches)
+        statuses = Counter[str](launch.result.status for setup in self.labels for launch in setup.launches)
         total = statuses.total()
         failed = total - sum(statuses[status] for status in GOOD_STATUSES)
         counts = ((statuses["pass"], "passed"), (statuses["unchecked"], "unchecked"), (failed, "failed"))

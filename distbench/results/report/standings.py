@@ -78,8 +78,10 @@ class Contest:
             launches = (getattr(r, e.arm) for e in (winner, rival) for r in e.setup.good)
             noise = max([LAUNCH_NOISE, *(disturbance(arm.samples_ms) for arm in launches if arm)])
             ratio = launch_ratio(rival.rates, winner.rates, noise)
-            lead = winner.rate / rival.rate
-            margins.append(Margin(rival, lead, [lead * end / ratio.value for end in (ratio.low, ratio.high)]))
+            ahead = winner.rate / rival.rate
+            margins.append(
+                Margin(rival, ahead, [ahead * end / ratio.value for end in (ratio.low, ratio.high)])
+            )
         if twin:
             lead, interval = winner.setup.speedup, winner.setup.speedup_interval
             if lead and winner.arm == "eager":
