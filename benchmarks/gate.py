@@ -65,7 +65,7 @@ def _faults(kind: str, folder: Path) -> dict[str, str]:
     return {}
 
 
-def score(folder: Path, repeats: list[int], comparisons: int) -> None:
+def score(folder: Path, repeats: list[int], comparisons: int, rules: Rules) -> None:
     """Each comparison draws its launches anew, and never puts one on both sides."""
     pools = {kind: find_launches([folder / kind]) for kind in KINDS}
     for kind, pool in pools.items():
@@ -80,7 +80,7 @@ def score(folder: Path, repeats: list[int], comparisons: int) -> None:
     for count in repeats:
         chance = random.Random(0)
         itself, slow, heavy = (
-            [_draw(chance, pools["sound"], pool, count) for _ in range(comparisons)]
+            [_draw(chance, pools["sound"], pool, count, rules) for _ in range(comparisons)]
             if len(pool) >= count * (2 if kind == "sound" else 1) and len(pools["sound"]) >= count
             else []
             for kind, pool in pools.items()
@@ -100,17 +100,19 @@ def score(folder: Path, repeats: list[int], comparisons: int) -> None:
     for count in repeats:
         sound = pools["sound"]
         runs = [sound[start : start + 2 * count] for start in range(len(sound) - 2 * count + 1)]
-        judgements = [compare(run[:count], run[count:], Rules())[0] for run in runs]
+        judgements = [compare(run[:count], run[count:], rules)[0] for run in runs]
         print(
             f"{count} a side: {_tally(judgements, lambda j: j.verdict == REGRESSED)} of {len(runs)} regressed"
         )
 
 
-def _draw(chance: random.Random, sound: list[Launch], other: list[Launch], count: int) -> Judgement:
+def _draw(
+    chance: random.Random, sound: list[Launch], other: list[Launch], count: int, rules: Rules
+) -> Judgement:
     base = chance.sample(sound, count)
     taken = {launch.path for launch in base}
     new = chance.sample([launch for launch in other if launch.path not in taken], count)
-    (judgement,) = compare(base, new, Rules())
+    (judgement,) = compare(base, new, rules)
     return judgement
 
 
@@ -127,8 +129,9 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=math.inf, help="start no launch after this long")
     parser.add_argument("--repeats", type=int, nargs="+", default=[1, 3, 5, 10], help="launches a side")
     parser.add_argument("--comparisons", type=int, default=1000)
+    parser.add_argument("--tolerance", type=float, default=5, help="of speed, in percent")
     options = parser.parse_args()
     if options.action == "launch":
         launch(options.folder, options.rounds, options.kinds, options.seconds)
     else:
-        score(options.folder, options.repeats, options.comparisons)
+        score(options.folder, options.repeats, options.comparisons, Rules(options.tolerance / 100))

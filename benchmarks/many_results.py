@@ -7,24 +7,22 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from made_results import made_sweep, save
 
 
-def seconds(*arguments: object) -> float:
-    """The better of two, since a busy machine only adds time."""
-    times = []
-    for _ in range(2):
-        start = time.perf_counter()
-        command = [sys.executable, "-m", "distbench.cli", *map(str, arguments)]
-        done = subprocess.run(command, capture_output=True, text=True)
-        times.append(time.perf_counter() - start)
-        if done.stderr:
-            sys.exit(done.stderr)
-    return min(times)
+def seconds(*arguments: object) -> str:
+    """Processor time comes second, since a busy machine lengthens it less."""
+    before = os.times()
+    command = [sys.executable, "-m", "distbench.cli", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.stderr:
+        sys.exit(done.stderr)
+    after = os.times()
+    used = after.children_user + after.children_system - before.children_user - before.children_system
+    return f"{after.elapsed - before.elapsed:.1f} s ({used:.1f})"
 
 
 if __name__ == "__main__":
@@ -39,4 +37,4 @@ if __name__ == "__main__":
                 seconds("check", new, "--expected", Path(scratch, "accuracy.csv")),
                 seconds("compare", base, new),
             ]
-        print(f"| {count:,} | {' | '.join(f'{each:.1f} s' for each in times)} |", flush=True)
+        print(f"| {count:,} | {' | '.join(times)} |", flush=True)

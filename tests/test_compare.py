@@ -168,6 +168,12 @@ def test_compile_time_is_compared_only_under_the_same_cache(compare):
     assert compare(compiled_in(0.2, hits=2), compiled_in(0.6, hits=2))[0] == 0
 
 
+def test_one_slow_compile_on_a_disturbed_machine_is_no_regression(compare):
+    base, new = make_result(jitter=0.3), make_result(jitter=0.3)
+    new.compile.seconds = 1.6 * base.compile.seconds
+    assert compare([base], [new])[1][0]["verdicts"]["compile_time"] == "inconclusive"
+
+
 def sweep(*sizes, **more):
     keys = more.pop("keys", {})
     return [result for size in sizes for result in steady(size, keys={"batch_size": size} | keys, **more)]

@@ -23,11 +23,14 @@ _SECOND_LOOK = 0.99
 _OF_GENERATION = (("ttft_ms", "first token", "ms"), ("decode_tokens_per_s", "decoding", "tokens/s"))
 
 
+def assumed_noise(base: Setup, new: Setup, rules: Rules) -> float:
+    """Launches differ by at least as much as their own steps were disturbed."""
+    arms = (arm for result in (*base.good, *new.good) for arm in result.arms().values())
+    return max([rules.noise, *(disturbance(arm.samples_ms) for arm in arms)])
+
+
 def judge_speed(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
-    seen = [
-        disturbance(arm.samples_ms) for result in (*base.good, *new.good) for arm in result.arms().values()
-    ]
-    tolerance, noise = rules.speed_tolerance, max([rules.noise, *seen])
+    tolerance, noise = rules.speed_tolerance, assumed_noise(base, new, rules)
     eager, compiled = (_step(base, new, arm, tolerance, noise) for arm in ARMS)
     yield from filter(None, (eager, compiled))
     if eager and compiled and compiled.verdict == INCONCLUSIVE and eager.verdict != IMPROVED:
@@ -83,8 +86,8 @@ def _step(base: Setup, new: Setup, arm: str, tolerance: float, noise: float) -> 
     leanings = [(1 + steady.change) * drift, *([1 + typical.change] if steady.verdict == UNCHANGED else [])]
     if len(arms) < 4 or any(side_of(cost, tolerance) != steady.verdict for cost in leanings):
         return typical
-    scaled = ", scaled by each launch's matmul rate," if rates else ""
-    return replace(steady, note=f"the fastest step{scaled} decides, since the median step is too noisy")
+    scaled = "; it is scaled by each launch's matmul rate" if rates else ""
+    return replace(steady, note=f"it decides because the median step is too noisy{scaled}")
 
 
 def _machine_rates(base: Setup, new: Setup) -> tuple[float, float] | None:

@@ -1,5 +1,6 @@
 """Judges one pair of setups, figure by figure. docs/gates.md states these rules."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from statistics import median
@@ -24,7 +25,7 @@ from distbench.results.gates.findings import (
     worst,
 )
 from distbench.results.gates.pairing import Pair, differences, other_hardware, other_work
-from distbench.results.gates.speed import judge_speed
+from distbench.results.gates.speed import assumed_noise, judge_speed
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup, arm_figure, short_key
 from distbench.results.stats import launch_ratio
@@ -113,7 +114,11 @@ def _compile_time(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
         return result.compile.seconds if result.compile and shared in (None, cache_use(result)) else None
 
     blank = Finding("compile_time", "compile time", "", unit="s")
-    found = judge_launches(blank, base, new, seconds, rules.compile_tolerance, 2 * rules.noise)
+    # It is timed once a launch, and whatever slowed the eager arm may have slowed the compiler too.
+    eager = [setup.median(arm_figure("eager", "step_ms")) for setup in (base, new)]
+    drift = abs(math.log(eager[1] / eager[0])) if eager[0] and eager[1] else 0.0
+    noise = max(2 * assumed_noise(base, new, rules), drift)
+    found = judge_launches(blank, base, new, seconds, rules.compile_tolerance, noise)
     if not found:
         return
     if before and after and shared is None:
