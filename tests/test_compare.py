@@ -250,6 +250,19 @@ def test_runs_without_a_compiled_arm_or_without_arms(compare):
     assert (code, pair["verdicts"]["speed"], pair["verdicts"]["accuracy"]) == (0, None, "unchanged")
 
 
+@pytest.mark.parametrize(
+    ("ttft_ms", "decoding", "code"), [(10, 500, 0), (15, 500, 1), (10, 400, 1), (5, 900, 0)]
+)
+def test_generation_is_judged_on_its_first_token_and_on_decoding(compare, ttft_ms, decoding, code):
+    def generating(first_ms, rate):
+        results = steady()
+        for result, luck in zip(results, (0.999, 1, 1.001), strict=True):
+            result.compiled.ttft_ms, result.compiled.decode_tokens_per_s = first_ms * luck, rate * luck
+        return results
+
+    assert compare(generating(10, 500), generating(ttft_ms, decoding))[0] == code
+
+
 def test_across_compares_other_batch_sizes_by_throughput(compare):
     code, (pair,) = compare(steady(), steady(1.5, keys={"batch_size": 16}), "--across", "batch_size")
     assert code == 0

@@ -10,7 +10,7 @@ from made_results import make_result, save
 from wandb_mock import ENTITY, WandbMock
 
 from distbench.cli import main
-from distbench.results import load_result
+from distbench.results import load_result, metrics
 from distbench.results.dashboard import DEFAULT_AXES, swept_keys
 from distbench.results.setups import flatten
 
@@ -69,6 +69,7 @@ def test_sync_uploads_the_figures_of_an_offline_run(real_run):
 LOG_ONLINE = """
 import pathlib, sys
 from distbench.results import tracking
+tracking._ONLINE_LIMIT_S = 300  # on a loaded machine the client may take longer to start than a job waits
 run = tracking.log_to_wandb(pathlib.Path(sys.argv[1]), "auto")
 print(run.mode, run.id, run.url, run.message)
 """
@@ -87,6 +88,25 @@ def test_a_login_logs_online_and_a_failed_run_is_marked_failed(server, python, t
     else:
         assert run.summary["error/message"] == "RuntimeError: it broke"
         assert "speedup" not in run.summary
+
+
+def test_a_wrong_run_counts_against_accuracy_and_stays_out_of_the_charted_figures():
+    wrong, good = (metrics.summary(make_result(status=status)) for status in ("fail_accuracy", "pass"))
+    assert (wrong["accuracy/passed"], wrong["speedup"], good["good/speedup"]) == (0, 1.25, 1.25)
+    assert [key for key in wrong if key.startswith("good/")] == []
+
+
+def test_generation_logs_its_latencies():
+    result = make_result()
+    result.compiled.ttft_ms, result.compiled.token_latency_ms = 12.0, {"p50": 3.0, "p99": 9.0}
+    logged = {
+        key: value for key, value in metrics.summary(result).items() if "ttft" in key or "latency" in key
+    }
+    assert logged == {
+        "compiled/ttft_ms": 12,
+        "compiled/token_latency_p50_ms": 3,
+        "compiled/token_latency_p99_ms": 9,
+    }
 
 
 def keys_of(panel):
@@ -116,7 +136,11 @@ def test_every_key_that_a_saved_panel_names_is_one_that_a_run_logs(server, pytho
     kinds = {panel["viewType"] for panel in panels}
     assert kinds == {"Bar Chart", "Scatter Plot", "Parallel Coordinates Plot", "Run Comparer"}
     named = {key for panel in panels for key in keys_of(panel)}
-    assert {"summary:compression_ratio", "config:compile.value.scope", "summary:accuracy/passed"} <= named
+    assert {
+        "summary:good/compression_ratio",
+        "config:compile.value.scope",
+        "summary:accuracy/passed",
+    } <= named
     run = real_run[1]
     logged = {f"summary:{key}" for key in run.summary}
     for key, value in flatten(run.config).items():

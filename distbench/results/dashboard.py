@@ -24,10 +24,13 @@ _GROUPINGS = {
     "torch version": "environment.versions.torch",
 }
 _BARS = {
-    "Throughput": ("Tokens/s of all ranks", ["eager/tokens_per_s", "compiled/tokens_per_s"]),
-    "Memory": ("Peak bytes of the worst rank", ["eager/peak_memory_bytes", "compiled/peak_memory_bytes"]),
-    "Speed-up": ("Eager over compiled step time", ["speedup"]),
-    "Compression": ("Eager over compiled peak memory", ["compression_ratio"]),
+    "Throughput": ("Tokens/s of all ranks", ["good/eager/tokens_per_s", "good/compiled/tokens_per_s"]),
+    "Memory": (
+        "Peak bytes of the worst rank",
+        ["good/eager/peak_memory_bytes", "good/compiled/peak_memory_bytes"],
+    ),
+    "Speed-up": ("Eager over compiled step time", ["good/speedup"]),
+    "Compression": ("Eager over compiled peak memory", ["good/compression_ratio"]),
     "Accuracy": ("Share of checked runs that pass", ["accuracy/passed"]),
     "Graph breaks": ("Graph breaks", ["compile/graph_breaks"]),
 }
@@ -122,8 +125,8 @@ def build_workspace(entity: str, project: str, name: str, axes: Sequence[str]) -
     trade_offs: list[Any] = [
         wr.ScatterPlot(
             title=f"Throughput against memory, {arm}",
-            x=wr.SummaryMetric(f"{arm}/peak_memory_bytes"),
-            y=wr.SummaryMetric(f"{arm}/tokens_per_s"),
+            x=wr.SummaryMetric(f"good/{arm}/peak_memory_bytes"),
+            y=wr.SummaryMetric(f"good/{arm}/tokens_per_s"),
         )
         for arm in ("compiled", "eager")
     ]
@@ -133,8 +136,8 @@ def build_workspace(entity: str, project: str, name: str, axes: Sequence[str]) -
             title=f"Swept keys, {arm}",
             columns=[
                 *(wr.ParallelCoordinatesPlotColumn(wr.Config(key)) for key in axes),
-                wr.ParallelCoordinatesPlotColumn(wr.SummaryMetric(f"{arm}/peak_memory_bytes")),
-                wr.ParallelCoordinatesPlotColumn(wr.SummaryMetric(f"{arm}/tokens_per_s")),
+                wr.ParallelCoordinatesPlotColumn(wr.SummaryMetric(f"good/{arm}/peak_memory_bytes")),
+                wr.ParallelCoordinatesPlotColumn(wr.SummaryMetric(f"good/{arm}/tokens_per_s")),
             ],
         )
         for arm in ("compiled", "eager")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from distbench.results.record import Result
+from distbench.results.record import GOOD_STATUSES, Result
 
 RANK_COLUMNS = ("arm", "rank", "host", "device", "step_ms", "peak_memory_bytes", "reserved_memory_bytes")
 _ARM_FIGURES = (
@@ -10,6 +10,8 @@ _ARM_FIGURES = (
     "tokens_per_step",
     "tokens_per_s",
     "sequences_per_s",
+    "ttft_ms",
+    "decode_tokens_per_s",
     "flops_per_step",
     "mfu",
     "peak_memory_bytes",
@@ -27,6 +29,13 @@ _SECTION_FIGURES = {
     "eager": _ARM_FIGURES,
     "compiled": _ARM_FIGURES,
 }
+# Good runs log these again under good/. A dashboard cannot filter one panel and not the next, and the
+# figures of a wrong or unfinished run must stay out of its means.
+_CHARTED = (
+    "speedup",
+    "compression_ratio",
+    *(f"{arm}/{key}" for arm in ("eager", "compiled") for key in ("tokens_per_s", "peak_memory_bytes")),
+)
 
 
 def run_config(result: Result) -> dict[str, Any]:
@@ -43,8 +52,12 @@ def summary(result: Result) -> dict[str, Any]:
         values["speedup_low"], values["speedup_high"] = result.speedup_ci
     for section, keys in _SECTION_FIGURES.items():
         values |= {f"{section}/{key}": getattr(getattr(result, section), key, None) for key in keys}
+    for name, arm in result.arms().items():
+        values |= {f"{name}/token_latency_{key}_ms": ms for key, ms in (arm.token_latency_ms or {}).items()}
     if result.accuracy and result.accuracy.status != "unchecked":
         values["accuracy/passed"] = int(result.accuracy.status == "pass")
+    if result.status in GOOD_STATUSES:
+        values |= {f"good/{key}": values[key] for key in _CHARTED}
     return {key: value for key, value in values.items() if value is not None}
 
 
