@@ -1,7 +1,6 @@
 import csv
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -10,7 +9,6 @@ from made_results import MIB, made_sweep, make_result, save
 from markdown_it import MarkdownIt
 
 from distbench.cli import main
-from distbench.results import load_result
 from distbench.results.report.markdown import escape
 from distbench.results.report.standings import Entry, mark_best_trade_offs
 
@@ -51,17 +49,6 @@ def test_the_csv_files_have_the_upstream_columns_and_units(tmp_path):
         "cpu,bert,8,0,,,,,,,,,",
         "cpu,hf_T5,8,1.25,80,20,1.25,2.5,2,55,3,2,1",
     ]
-
-
-def test_a_stored_real_result_goes_through_every_command(tmp_path):
-    path = Path(__file__).parent / "fixtures" / "result_v1.json"
-    result = load_result(path)
-    assert main(["report", str(path), "--out", str(tmp_path)]) == 0
-    (row,) = rows(tmp_path / "performance.csv")
-    assert float(row["abs_latency"]) == pytest.approx(result.compiled.step_ms)
-    assert float(row["eager_peak_mem"]) == pytest.approx(result.eager.peak_memory_bytes / 1e9)
-    assert main(["check", str(path), "--expected", str(tmp_path / "accuracy.csv")]) == 0
-    assert main(["compare", str(path), str(path)]) == 0
 
 
 def test_repeats_share_a_row(tmp_path):

@@ -1,5 +1,6 @@
 """The real wandb client against a mock on loopback."""
 
+import csv
 import json
 import os
 import subprocess
@@ -64,6 +65,17 @@ def test_sync_uploads_the_figures_of_an_offline_run(real_run):
     assert run.summary["speedup"] == pytest.approx(result.speedup)
     assert run.summary["compiled/peak_memory_bytes"] == result.compiled.peak_memory_bytes
     assert [row["step/eager_ms"] for row in run.history] == pytest.approx(result.eager.samples_ms)
+
+
+def test_the_same_real_run_goes_through_report_check_and_compare(real_run, tmp_path):
+    result = real_run[0]
+    folder = result.config["output_dir"]
+    assert main(["report", folder, "--out", str(tmp_path)]) == 0
+    (row,) = csv.DictReader((tmp_path / "performance.csv").read_text().splitlines())
+    assert float(row["abs_latency"]) == pytest.approx(result.compiled.step_ms)
+    assert float(row["eager_peak_mem"]) == pytest.approx(result.eager.peak_memory_bytes / 1e9)
+    assert main(["check", folder, "--expected", str(tmp_path / "accuracy.csv")]) == 0
+    assert main(["compare", folder, folder]) == 0
 
 
 LOG_ONLINE = """
