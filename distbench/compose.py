@@ -19,7 +19,7 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from distbench.config import EXPORTED, Config, known_keys, parse_config, unknown_key
+from distbench.config import FOREIGN, Config, known_keys, parse_config, unknown_key
 from distbench.errors import BadInput, first_line, unknown
 from distbench.textfile import read_text
 
@@ -89,7 +89,7 @@ def _split(overrides: Sequence[str], user_dir: Path) -> tuple[list[str], dict[st
             values[key] = _value(key, text)
         else:
             raise unknown_key(key)
-    if selections.get("compile", "").removeprefix("compile=") in EXPORTED:
+    if selections.get("compile", "").removeprefix("compile=") in FOREIGN:
         selections.setdefault("parallel", "parallel=none")  # the one strategy that they can take
     return list(selections.values()), values
 

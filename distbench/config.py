@@ -25,6 +25,8 @@ TEXT_KINDS = ("causal_lm", "masked_lm", "seq2seq_lm")
 GENERATING_KINDS = ("causal_lm", "seq2seq_lm", "speech_seq2seq")
 SHARDED = ("fsdp", "hsdp", "fsdp1")
 EXPORTED = ("aoti", "onnx")
+# Back ends with a runtime and an allocator of their own. They neither train nor shard.
+FOREIGN = (*EXPORTED, "xla")
 WRAP_POLICIES = ("auto", "size", "root")
 
 
@@ -272,13 +274,16 @@ def _step_rules(config: Config) -> list[tuple[object, str]]:
 
 
 def _export_rules(config: Config) -> list[tuple[object, str]]:
-    if config.compile.name not in EXPORTED:
+    if config.compile.name not in FOREIGN:
         return []
     asked = f"compile={config.compile.name}"
     return [
-        (config.task == "train", f"{asked} exports no backward pass; use task=infer or task=generate"),
+        (config.task == "train", f"{asked} has no backward pass here; use task=infer or task=generate"),
         (config.parallel.name != "none", f"{asked} runs one whole replica on each rank; use parallel=none"),
-        (config.compile.scope != "model", f"{asked} exports the whole model; drop compile.scope"),
+        (
+            config.compile.name in EXPORTED and config.compile.scope != "model",
+            f"{asked} exports the whole model; drop compile.scope",
+        ),
     ]
 
 

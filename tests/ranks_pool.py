@@ -1,5 +1,6 @@
 """Real gloo ranks that stay up between tests, since each launch costs seconds of imports."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -41,21 +42,29 @@ def _serve(connection, rank, size, port, device):
             connection.send((True, function(ranks, *arguments)))
         except BaseException:
             connection.send((False, traceback.format_exc()))
+        # A benchmark collects garbage several times, and each would walk all that was ever imported.
+        gc.collect()
+        gc.freeze()
 
 
 def run_benchmark(ranks, overrides):
     """The stored result of one whole benchmark."""
     from distbench.benchmark import benchmark
     from distbench.compose import load_config
-    from distbench.jobs.job import run_job
+    from distbench.errors import InvalidRun
+    from distbench.jobs.job import Job, first_record
     from distbench.results import load_result
 
     parent = os.environ.get("DISTBENCH_TEST_RUNS")
-    folder = Path(ranks.gather(tempfile.mkdtemp(dir=parent) if ranks.rank == 0 else None)[0])
-    overrides = [f"output_dir={folder}", *overrides]
-    job = run_job(load_config(overrides), overrides, ranks, benchmark)
-    if job.result.error and job.result.status != "invalid":
-        raise RuntimeError(f"{job.result.status}: {job.result.error.traceback}")
+    folder = ranks.gather(tempfile.mkdtemp(dir=parent) if ranks.rank == 0 else None)[0]
+    config = load_config([f"output_dir={folder}", *overrides])
+    job = Job(first_record(config, overrides, ranks.world_size), Path(config.output_dir), ranks.rank)
+    try:
+        benchmark(config, ranks, job)
+    except InvalidRun as error:
+        job.result.status, job.result.error = job.explain(error)
+    job.save()
+    job.close()
     return load_result(job.folder) if ranks.rank == 0 else None
 
 

@@ -1,5 +1,6 @@
 """compile=aoti and compile=onnx. Generation under ONNX Runtime is in test_generation.py."""
 
+import importlib.util
 from unittest import mock
 
 import pytest
@@ -53,6 +54,12 @@ def test_aoti_generates_with_static_shapes(single):
 def test_refusals(backend, overrides, message):
     with pytest.raises(BadInput, match=message):
         load_config([f"compile={backend}", *overrides.split()])
+
+
+@pytest.mark.skipif(importlib.util.find_spec("torch_xla") is not None, reason="torch-xla is installed")
+def test_xla_says_how_to_install_it():
+    with pytest.raises(BadInput, match=r"pip install torch==2\.9\.0 torch_xla"):
+        prepare(load_config([*TINY, "task=infer", "compile=xla"]), torch.device("cpu"), 1, 1)
 
 
 def test_missing_extra_gets_its_install_command():

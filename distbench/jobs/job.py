@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distbench.config import Config
-from distbench.errors import BadInput, InvalidRun, is_out_of_memory
+from distbench.errors import InvalidRun, is_out_of_memory
 from distbench.jobs.progress import Progress, complain
 from distbench.results.owner import this_process
 from distbench.results.record import Failure, ModelFacts, Result, Status
-from distbench.results.store import RESULT_FILE, claim_folder, save_result
+from distbench.results.store import RESULT_FILE, save_result
 
 if TYPE_CHECKING:
     from distbench.runtime.ranks import Ranks
@@ -109,39 +109,3 @@ def withdraw(folder: Path) -> None:
     with suppress(OSError):
         (folder / RESULT_FILE).unlink()
         folder.rmdir()
-
-
-def run_job(config: Config, arguments: Sequence[str], ranks: "Ranks", work: Work) -> Job:
-    """Runs `work` in a process that lives on, and stores how it ended. Bad input is raised instead.
-
-    Nothing watches it, and each rank knows only its own error: rank.run_rank is the guarded form.
-    """
-    result = first_record(config, arguments, ranks.world_size)
-    job = Job(result, _claim(config, result, ranks), ranks.rank)
-    try:
-        work(config, ranks, job)
-    except BadInput:
-        if ranks.rank == 0:
-            withdraw(job.folder)
-        raise
-    except Exception as error:
-        result.status, result.error = job.explain(error)
-    finally:
-        job.close()
-    if ranks.rank == 0:
-        save_result(job.folder, result)
-    return job
-
-
-def _claim(config: Config, result: Result, ranks: "Ranks") -> Path:
-    outcome: Path | BadInput | None = None
-    if ranks.rank == 0:
-        try:
-            outcome = claim_folder(config.output_dir, result)
-        except BadInput as error:
-            outcome = error
-    outcome = ranks.gather(outcome)[0]
-    if isinstance(outcome, BadInput):
-        raise outcome
-    assert outcome is not None
-    return outcome

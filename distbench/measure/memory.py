@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from distbench.config import EXPORTED
+from distbench.config import FOREIGN
 from distbench.measure.steps import Stepper
 from distbench.measure.tracing import quiet_profiler
 from distbench.results.record import Arm, RankFigures, Sharding
@@ -33,9 +33,9 @@ def measure_memory(stepper: Stepper, name: str) -> Arm:
             stepper.task.step(batches)
 
     gc.collect()
-    exported = name == "compiled" and stepper.compiler.settings.name in EXPORTED
-    if exported or device.type == "mps":
-        usage = Usage(None)  # exported programs hold memory outside torch's allocator, and MPS keeps no peak
+    foreign = name == "compiled" and stepper.compiler.settings.name in FOREIGN
+    if foreign or device.type == "mps":
+        usage = Usage(None)  # such back ends work outside torch's allocator, and MPS keeps no peak
     elif device.type == "cpu":
         usage = Usage(resident_bytes() + _ddp_buckets(stepper.task.model) + transient_peak(step))
     else:

@@ -12,7 +12,7 @@ from torch.profiler import profile
 
 @contextmanager
 def _muted_stderr() -> Iterator[None]:
-    """Kineto writes to the descriptor itself, from every rank."""
+    """Kineto and the allocator write to the descriptor itself, from every rank."""
     sys.stderr.flush()
     original = os.dup(2)
     try:
@@ -27,11 +27,5 @@ def _muted_stderr() -> Iterator[None]:
 
 @contextmanager
 def quiet_profiler(**options: Any) -> Iterator[Any]:
-    profiler = profile(**options)
-    with _muted_stderr():
-        profiler.start()
-    try:
+    with _muted_stderr(), profile(**options) as profiler:
         yield profiler
-    finally:
-        with _muted_stderr():
-            profiler.stop()

@@ -1,7 +1,9 @@
 """Compiles modules in place and counts what really runs. All private APIs of dynamo and inductor are here."""
 
+import importlib
 import os
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -26,17 +28,34 @@ from distbench.runtime.flatten import flatten
 # Blocks share their code, and dynamo's limit is per code object: each variant of a block (encoder,
 # decoder, dropout on or off, frozen weights) uses up one of the default 8.
 _RECOMPILES_A_BLOCK = 8
+_DYNAMO_NAMES = {"xla": "openxla"}
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 
 
 def check_backend(settings: CompileConfig, device: torch.device, precision: str) -> None:
     if settings.name in ("none", *EXPORTED):
         return check_exporter(settings.name, device, precision)
+    if settings.name == "xla":
+        return _load_xla(device)
     if settings.name not in torch.compiler.list_backends(exclude_tags=()):
         offered = ["aot_eager", "eager", "none", *EXPORTED, *torch.compiler.list_backends()]
         raise unknown("compile back end", settings.name, offered)
     if device.type != "cuda" and (settings.mode == "reduce-overhead" or settings.name == "cudagraphs"):
         raise BadInput(f"CUDA graphs need a CUDA device, and this run is on {device.type}")
+
+
+def _load_xla(device: torch.device) -> None:
+    if device.type != "cpu":
+        raise BadInput("compile=xla needs device=cpu")
+    os.environ.setdefault("PJRT_DEVICE", "CPU")
+    try:
+        importlib.import_module("torch_xla")
+    except ImportError as error:
+        raise BadInput(
+            "compile=xla needs torch-xla, in an environment of its own: "
+            "pip install torch==2.9.0 torch_xla==2.9.0 (see docs/generation.md)"
+        ) from error
+    warnings.filterwarnings("ignore", message="Found tensor with shape .* on cpu")
 
 
 def uses_cuda_graphs(settings: CompileConfig, device: torch.device) -> bool:
@@ -126,7 +145,9 @@ class Compiler:
     @cached_property
     def _backend(self) -> Callable[..., Any]:
         """One object for all blocks, since dynamo reuses a graph only for the same back end."""
-        inner: Callable[..., Any] = torch._dynamo.lookup_backend(self.settings.name)
+        inner: Callable[..., Any] = torch._dynamo.lookup_backend(
+            _DYNAMO_NAMES.get(self.settings.name, self.settings.name)
+        )
         options = {}
         if self.settings.name == "inductor":
             patches = dict(torch._inductor.list_mode_options(self.settings.mode, self.settings.dynamic))
@@ -200,6 +221,12 @@ def compiling(settings: CompileConfig, blocks: int, eager_random: bool = False) 
                 use_numpy_random_stream=eager_random,
             )
         )
+        # Layers of transformers set a context variable, for which dynamo would give up on a checkpointed
+        # block. Recomputation has no need to set it again. The torch that torch-xla pins lacks the switch.
+        if settings.name != "xla":
+            stack.enter_context(
+                torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
+            )
         # Dynamo reads this too, so it cannot be an option of the back end alone.
         stack.enter_context(
             torch._inductor.config.patch(freezing=settings.freezing, fallback_random=eager_random)
