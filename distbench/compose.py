@@ -49,7 +49,9 @@ def load_config(
         try:
             composed = _compose(selections, user_dir, re.sub(r"\.ya?ml$", "", config_name))
             _apply_size(composed, values.get("size", composed.get("size")))
-            composed.merge_with(composed.model.pop("run", {}))  # the task and settings that a model implies
+            implied = composed.model.pop("run", {})  # a task with its settings, unless another is asked for
+            if implied.get("task") in (None, values.get("task", implied.get("task"))):
+                composed.merge_with(implied)
             for key, value in values.items():
                 OmegaConf.update(composed, key, value, merge=key == "model.config", force_add=True)
             plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)

@@ -59,6 +59,7 @@ def run_benchmark(ranks, overrides):
     folder = ranks.gather(tempfile.mkdtemp(dir=parent) if ranks.rank == 0 else None)[0]
     config = load_config([f"output_dir={folder}", *overrides])
     job = Job(first_record(config, overrides, ranks.world_size), Path(config.output_dir), ranks.rank)
+    job.folder.mkdir(parents=True, exist_ok=True)
     try:
         benchmark(config, ranks, job)
     except InvalidRun as error:

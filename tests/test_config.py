@@ -36,6 +36,11 @@ def test_command_line_wins_over_tiny_which_wins_over_the_model():
     assert (config.batch_size, config.seq_len) == (2, 9)
 
 
+def test_model_implies_its_task_unless_another_is_asked_for():
+    implied, asked = (load_config(["model=hf_T5_generate", *more]) for more in ([], ["task=train"]))
+    assert (implied.task, implied.generate.max_new_tokens, asked.task) == ("generate", 256, "train")
+
+
 def test_last_choice_wins():
     assert load_config(["compile=tvm", "compile=eager"]).compile.name == "eager"
     assert load_config(["compile=eager", "compile=tvm"]).compile.name == "tvm"

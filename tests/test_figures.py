@@ -1,17 +1,18 @@
 """Each figure against a second way of getting it."""
 
 from statistics import median
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks_pool import custom
+from ranks_pool import TINY, custom, run_benchmark
 from torch._subclasses import FakeTensorMode
 
 from distbench.compose import load_config
 from distbench.measure.counting import OpCounter
 from distbench.measure.flops import datasheet_flops
-from distbench.measure.memory import transient_peak
+from distbench.measure.memory import allocations
 from distbench.measure.profile import covered
 from distbench.models.blueprint import find_blueprint
 
@@ -86,7 +87,23 @@ def test_transient_peak_is_exact():
         del first, second
         torch.empty(2000)
 
-    assert transient_peak(run) == 16_000
+    assert allocations(run) == (16_000, 0)
+
+
+def with_a_missed_free(ranks):
+    probes = []
+
+    def first_is_off(step):
+        rise, left_over = allocations(step)
+        probes.append(rise)
+        return (rise + 10**6, 10**6) if ranks.rank == 1 and len(probes) == 1 else (rise, left_over)
+
+    with mock.patch("distbench.measure.memory.allocations", first_is_off):
+        return run_benchmark(ranks, [*TINY, "model=toy", "compile=eager", "accuracy=false"])
+
+
+def test_probe_that_missed_a_free_is_taken_again(pair):
+    assert pair.call(with_a_missed_free)[0].compression_ratio == pytest.approx(1, abs=0.005)
 
 
 def test_cpu_attention_is_counted():

@@ -64,7 +64,7 @@ def test_local_checkpoint_trains_from_its_own_weights(pair, tmp_path, model_type
         ("opt", {"ffn_dim": 64, "layerdrop": 0.5}, "OPTForCausalLM", 3),
         ("openai-gpt", {}, "OpenAIGPTLMHeadModel", 3),  # declares no block classes
         ("electra", {"intermediate_size": 64}, "ElectraForMaskedLM", 3),
-        ("xlm", {}, "XLMWithLMHeadModel", 9),  # has lists of attention, norm and FFN, and no block
+        ("xlm", {}, "XLMWithLMHeadModel", 5),  # has lists of attention, norm and FFN, and no block
         (
             "m2m_100",
             {"decoder_layers": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64},

@@ -15,6 +15,9 @@ from distbench.results.record import Arm, RankFigures, Sharding
 from distbench.runtime.compiler import uses_cuda_graphs
 from distbench.runtime.parallel import local_bytes
 
+_MOST_PROBES = 6
+_NEGLIGIBLE_SHARE = 0.002
+
 
 @dataclass(frozen=True)
 class Usage:
@@ -37,7 +40,7 @@ def measure_memory(stepper: Stepper, name: str) -> Arm:
     if foreign or device.type == "mps":
         usage = Usage(None)  # such back ends work outside torch's allocator, and MPS keeps no peak
     elif device.type == "cpu":
-        usage = Usage(resident_bytes() + _ddp_buckets(stepper.task.model) + transient_peak(step))
+        usage = Usage(_cpu_peak(step, stepper))
     else:
         usage = _accelerator_usage(
             step, name == "compiled" and uses_cuda_graphs(stepper.compiler.settings, device)
@@ -65,6 +68,21 @@ def sharding_ratio(stepper: Stepper, sharding: Sharding) -> float:
     return sum(held) / replicas / max(held)
 
 
+def _cpu_peak(step: Callable[[], None], stepper: Stepper) -> int:
+    """Now and then gloo's thread is the last to hold a buffer, and the profiler misses its free.
+
+    That can only raise the peak, and it shows as bytes left over, so such a step is taken again.
+    """
+    peaks = []
+    for _ in range(_MOST_PROBES):
+        resident = resident_bytes() + _ddp_buckets(stepper.task.model)
+        rise, left_over = allocations(step)
+        peaks.append(resident + rise)
+        if not any(stepper.ranks.gather(left_over > _NEGLIGIBLE_SHARE * peaks[-1])):
+            break
+    return min(peaks)
+
+
 def resident_bytes() -> int:
     """All CPU tensors that Python holds, each storage once. A forgotten copy of the model would show."""
     storages, opaque = {}, 0
@@ -86,8 +104,8 @@ def _ddp_buckets(model: nn.Module) -> int:
     return local_bytes(parameter for parameter in model.parameters() if parameter.requires_grad)
 
 
-def transient_peak(run: Callable[[], object]) -> int:
-    """How far `run` raises the bytes that the CPU allocator has handed out, compiled code included."""
+def allocations(run: Callable[[], object]) -> tuple[int, int]:
+    """How far `run` raises the CPU allocator's bytes, compiled code included: at its peak, and at its end."""
     with quiet_profiler(profile_memory=True) as profiler:
         run()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
@@ -95,7 +113,7 @@ def transient_peak(run: Callable[[], object]) -> int:
     for event in sorted(events, key=lambda event: event.start_ns()):
         level += event.nbytes()
         peak = max(peak, level)
-    return peak
+    return peak, level
 
 
 def _accelerator_usage(step: Callable[[], None], cuda_graphs: bool) -> Usage:
