@@ -1,10 +1,15 @@
 """The peak of tensor bytes over one step in steady state."""
 
 import gc
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -15,7 +20,8 @@ from distbench.results.record import Arm, RankFigures, Sharding
 from distbench.runtime.compiler import uses_cuda_graphs
 from distbench.runtime.parallel import local_bytes
 
-_MOST_PROBES = 6
+_MOST_PROBES = 4
+_PAUSE_S = 0.01
 _NEGLIGIBLE_SHARE = 0.002
 
 
@@ -69,18 +75,30 @@ def sharding_ratio(stepper: Stepper, sharding: Sharding) -> float:
 
 
 def _cpu_peak(step: Callable[[], None], stepper: Stepper) -> int:
-    """Now and then gloo's thread is the last to hold a buffer, and the profiler misses its free.
-
-    That can only raise the peak, and it shows as bytes left over, so such a step is taken again.
-    """
+    """A free that the profiler misses can only raise the peak. It shows as bytes left over."""
     peaks = []
     for _ in range(_MOST_PROBES):
         resident = resident_bytes() + _ddp_buckets(stepper.task.model)
-        rise, left_over = allocations(step)
+        with _gloo_lets_go_first():
+            rise, left_over = allocations(step)
         peaks.append(resident + rise)
         if not any(stepper.ranks.gather(left_over > _NEGLIGIBLE_SHARE * peaks[-1])):
             break
     return min(peaks)
+
+
+@contextmanager
+def _gloo_lets_go_first() -> Iterator[None]:
+    """A collective's buffers are freed by whichever thread drops it last, and gloo's is not profiled."""
+    wait = dist.Work.wait
+
+    def wait_and_pause(work: dist.Work, *args: Any, **kwargs: Any) -> bool:
+        done = wait(work, *args, **kwargs)
+        time.sleep(_PAUSE_S)
+        return done
+
+    with mock.patch.object(dist.Work, "wait", wait_and_pause):
+        yield
 
 
 def resident_bytes() -> int:
