@@ -45,7 +45,7 @@ def main() -> None:
     workload = prepare(config, ranks.device, 1, 1)
     plain = transformers.AutoModelForCausalLM.from_pretrained(HUB, dtype=torch.float32)
     batch = workload.step_batches(0, 0)[0]
-    with compiling(config.compile, len(workload.layout.blocks)) as compiler:
+    with compiling(workload.config.compile, len(workload.layout.blocks)) as compiler:
         task = Generation(build_model(workload, ranks, compiler), workload)
 
         def run(arm: str) -> tuple[float, list[int]]:

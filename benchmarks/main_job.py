@@ -9,8 +9,6 @@ import sys
 import tempfile
 import time
 
-from distbench.results import load_result
-
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         # TMPDIR too, since inductor keeps its precompiled headers there whatever its cache folder is.
@@ -19,6 +17,15 @@ if __name__ == "__main__":
         for cache in ("cold", "warm"):
             job = ["-m", "distbench", "model=llama", "wandb.mode=offline", f"output_dir={scratch}/{cache}"]
             start = time.perf_counter()
-            subprocess.run([*torchrun, *job, *sys.argv[1:]], env=environment, check=True)
-            elapsed = time.perf_counter() - start
-            print(f"{cache} cache: {load_result(f'{scratch}/{cache}').status} in {elapsed:.0f} s", flush=True)
+            verdict = None
+            with subprocess.Popen(
+                [*torchrun, *job, *sys.argv[1:]], env=environment, stdout=subprocess.PIPE, text=True
+            ) as run:
+                for line in run.stdout:
+                    print(line, end="")
+                    if line.startswith("status"):
+                        verdict = f"{line.split()[1]} after {time.perf_counter() - start:.0f} s"
+            print(
+                f"{cache} cache: {verdict}; logged and ended after {time.perf_counter() - start:.0f} s",
+                flush=True,
+            )

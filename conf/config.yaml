@@ -30,7 +30,7 @@ generate: # with task=generate
   repetition_penalty: null
   eos_token_id: null # null takes the model's own
 
-steps: 8 # timed steps for each arm
+steps: 6 # timed steps for each arm
 warmup: 1
 seed: 0
 timeout: 600 # seconds without progress

@@ -32,7 +32,9 @@ def benchmark(config: Config, ranks: Ranks, job: Job) -> None:
     result.config = asdict(workload.config) | {"output_dir": str(job.folder)}
     result.model, result.notes = workload.facts, list(workload.notes)
 
-    with compiling(config.compile, len(workload.layout.blocks), config.model.eager_random) as compiler:
+    with compiling(
+        workload.config.compile, len(workload.layout.blocks), config.model.eager_random
+    ) as compiler:
         loss_scale = _measure(workload, ranks, compiler, job)
         # The check comes last and builds its own models, so it can neither warm nor crowd the figures.
         release_memory(ranks.device)

@@ -71,6 +71,7 @@ class CompileConfig(_Schema):
     dynamic: bool = False
     freezing: bool = False
     cpp_wrapper: bool = False
+    decompose_mm: bool | None = None  # None is resolved by the task and the device
     cache: Literal["warm", "cold"] = "warm"
 
 
@@ -249,7 +250,9 @@ def _parallel_rules(config: Config) -> list[tuple[object, str]]:
 def _step_rules(config: Config) -> list[tuple[object, str]]:
     compile_ = config.compile
     changed = [f.name for f in fields(compile_)[1:] if getattr(compile_, f.name) != f.default]
-    of_inductor = [key for key in changed if key in ("mode", "freezing", "cpp_wrapper", "cache")]
+    of_inductor = [
+        key for key in changed if key in ("mode", "freezing", "cpp_wrapper", "decompose_mm", "cache")
+    ]
     if compile_.name == "aoti":
         of_inductor = [key for key in of_inductor if key != "freezing"]
     training = config.task == "train"

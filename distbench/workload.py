@@ -16,7 +16,7 @@ from distbench.models.weights import Skeleton, build_skeleton, filler
 from distbench.results.record import ModelFacts
 from distbench.runtime import parallel
 from distbench.runtime.checkpointing import apply_checkpointing
-from distbench.runtime.compiler import Compiler, check_backend, keep_eager
+from distbench.runtime.compiler import Compiler, check_backend, keep_eager, resolve_settings
 from distbench.runtime.precision import Precision, cast, place, resolve_precision
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.wrap import Layout, find_layout
@@ -55,6 +55,7 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
         raise BadInput("torch has no collectives for MPS; use parallel=none, or device=cpu")
     precision = resolve_precision(config.precision, device)
     config = replace(config, device=device.type, precision=precision.name)  # type: ignore[arg-type]
+    config = replace(config, compile=resolve_settings(config.compile, config.task, device))
     mesh_shape = parallel.mesh_shape(config, world_size, local_size, device)
     check_backend(config.compile, device, precision.name)
 

@@ -247,6 +247,23 @@ def test_inductor_setting(single, setting, seen):
     assert single.call(inductor_as_it_generates_code, [setting]) == [("pass", {seen})]
 
 
+def blas_calls(ranks):
+    from torch._inductor.utils import run_and_get_code
+
+    base = [*TINY, "task=generate", "compile=inductor", "batch_size=1", "generate.max_new_tokens=2"]
+    result, code = run_and_get_code(run_benchmark, ranks, [*base, "accuracy=only"])
+    return (
+        result.status,
+        result.config["compile"]["decompose_mm"],
+        [part.count("extern_kernels.mm(") for part in code],
+    )
+
+
+def test_decoding_one_row_on_a_cpu_needs_no_blas(single):
+    # Seven products in the graph for prefill, and none in the one for decoding.
+    assert single.call(blas_calls) == [("pass", True, [7, 0])]
+
+
 def test_cold_cache_misses_where_a_warm_one_hits(single):
     base = (*custom("without_blocks"), "compile=inductor", "task=infer", "accuracy=false")
     _, warm, cold = (single.benchmark(*base, f"compile.cache={c}").compile for c in ("warm", "warm", "cold"))

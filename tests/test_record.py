@@ -107,15 +107,18 @@ def test_t_quantile_matches_the_tables(degrees, tabled):
     assert t_quantile(0.975, degrees) == pytest.approx(tabled, abs=2e-3)
 
 
-def test_interval_covers_the_true_speedup_under_drift_and_spikes():
+@pytest.mark.parametrize(("pairs", "least_decided"), [(6, 80), (10, 150)])
+def test_interval_covers_the_true_speedup_under_drift_and_spikes(pairs, least_decided):
     generator = np.random.default_rng(1)
     intervals = []
     for _ in range(200):
-        drift = np.exp(np.cumsum(generator.normal(0, 0.05, 10)))
-        noise = np.exp(generator.normal(0, 0.1, (2, 10))) * np.where(generator.random((2, 10)) < 0.05, 3, 1)
+        drift = np.exp(np.cumsum(generator.normal(0, 0.05, pairs)))
+        noise = np.exp(generator.normal(0, 0.1, (2, pairs))) * np.where(
+            generator.random((2, pairs)) < 0.05, 3, 1
+        )
         intervals.append(speedup_interval(1.3 * drift * noise[0], drift * noise[1]))
     assert sum(low <= 1.3 <= high for low, high in intervals) >= 186
-    assert sum(low > 1 for low, _ in intervals) >= 150  # and it is narrow enough to be of use
+    assert sum(low > 1 for low, _ in intervals) >= least_decided  # and it is narrow enough to be of use
 
 
 @given(st.lists(st.tuples(st.floats(0.01, 1e5), st.floats(0.01, 1e5)), min_size=2, max_size=12))

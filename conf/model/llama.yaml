@@ -4,7 +4,7 @@ architecture: LlamaForCausalLM
 kind: causal_lm
 wrap: [LlamaDecoderLayer]
 batch_size: 1
-seq_len: 128
+seq_len: 64
 config:
   vocab_size: 32000
   hidden_size: 512

@@ -6,7 +6,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, wraps
 from typing import Any
 from unittest import mock
@@ -73,6 +73,25 @@ def keep_eager(module: nn.Module, methods: list[str]) -> None:
             raise BadInput(f"model.eager_methods: no module of this model has {method}")
         for owner in owners:
             setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
+
+
+def resolve_settings(settings: CompileConfig, task: str, device: torch.device) -> CompileConfig:
+    if settings.decompose_mm and device.type != "cpu":
+        raise BadInput("compile.decompose_mm is for device=cpu")
+    if settings.decompose_mm is not None:
+        return settings
+    pays = (settings.name, task, device.type) == ("inductor", "generate", "cpu")
+    return replace(settings, decompose_mm=True) if pays else settings
+
+
+def _inductor_options(settings: CompileConfig) -> dict[str, Any]:
+    options = dict(torch._inductor.list_mode_options(settings.mode, settings.dynamic))
+    if settings.cpp_wrapper:
+        options["cpp_wrapper"] = True
+    if settings.decompose_mm:
+        # Decoding one row is bound by memory, which a generated reduction streams faster than BLAS does.
+        options["post_grad_fusion_options"] = {"decompose_mm_pass": {}}
+    return options
 
 
 @dataclass
@@ -148,10 +167,9 @@ class Compiler:
         inner: Callable[..., Any] = torch._dynamo.lookup_backend(
             _DYNAMO_NAMES.get(self.settings.name, self.settings.name)
         )
-        options = {}
-        if self.settings.name == "inductor":
-            patches = dict(torch._inductor.list_mode_options(self.settings.mode, self.settings.dynamic))
-            options["config_patches"] = patches | ({"cpp_wrapper": True} if self.settings.cpp_wrapper else {})
+        options = (
+            {"config_patches": _inductor_options(self.settings)} if self.settings.name == "inductor" else {}
+        )
 
         def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
             compiled = inner(graph, example_inputs, **options)
