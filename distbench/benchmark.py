@@ -29,12 +29,11 @@ def benchmark(config: Config, ranks: Ranks, job: Job) -> None:
     result.environment |= describe_environment(ranks)
     job.phase(f"loading {config.model.name}", on_error="model_fail_to_load")
     workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
-    result.config = asdict(workload.config) | {"output_dir": str(job.folder)}
+    config = workload.config
+    result.config = asdict(config) | {"output_dir": str(job.folder)}
     result.model, result.notes = workload.facts, list(workload.notes)
 
-    with compiling(
-        workload.config.compile, len(workload.layout.blocks), config.model.eager_random
-    ) as compiler:
+    with compiling(config.compile, len(workload.layout.blocks), config.model.eager_random) as compiler:
         loss_scale = _measure(workload, ranks, compiler, job)
         # The check comes last and builds its own models, so it can neither warm nor crowd the figures.
         release_memory(ranks.device)

@@ -4,14 +4,16 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from distbench.errors import BadInput, unknown
 from distbench.units import parse_size
 
 MAX_STEPS = 100_000
-Count = Annotated[int, Field(strict=True, gt=0, le=2**24)]
-Token = Annotated[int, Field(strict=True, ge=0)]
+# "3" is a number as people type it, but true is not 1.
+Whole = Annotated[int, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
+Count = Annotated[Whole, Field(gt=0, le=2**24)]
+Token = Annotated[Whole, Field(ge=0)]
 Kind = Literal[
     "causal_lm",
     "masked_lm",
@@ -79,12 +81,12 @@ class CompileConfig(_Schema):
 class GenerateConfig(_Schema):
     """None leaves a setting to transformers, or a token to the model."""
 
-    max_new_tokens: Annotated[int, Field(strict=True, gt=0, le=MAX_STEPS)] = 32
-    num_beams: Annotated[int, Field(strict=True, gt=0, le=1024)] = 1
-    num_return_sequences: Annotated[int, Field(strict=True, gt=0, le=1024)] = 1
+    max_new_tokens: Annotated[Whole, Field(gt=0, le=MAX_STEPS)] = 32
+    num_beams: Annotated[Whole, Field(gt=0, le=1024)] = 1
+    num_return_sequences: Annotated[Whole, Field(gt=0, le=1024)] = 1
     do_sample: bool | None = None
     temperature: Annotated[float, Field(gt=0)] | None = None
-    top_k: Annotated[int, Field(strict=True, ge=0)] | None = None
+    top_k: Annotated[Whole, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     eos_token_id: Token | Annotated[list[Token], Field(min_length=1)] | None = None
@@ -127,9 +129,9 @@ class Config(_Schema):
     optimizer: Literal["adamw", "sgd"]
     learning_rate: Annotated[float, Field(gt=0)]
     data: str
-    steps: Annotated[int, Field(strict=True, gt=0, le=MAX_STEPS)]
-    warmup: Annotated[int, Field(strict=True, ge=0, le=MAX_STEPS)]
-    seed: Annotated[int, Field(strict=True, ge=0, lt=2**63)]
+    steps: Annotated[Whole, Field(gt=0, le=MAX_STEPS)]
+    warmup: Annotated[Whole, Field(ge=0, le=MAX_STEPS)]
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)]
     timeout: Annotated[float, Field(gt=0, le=10**7)]
     profile: bool
     accuracy: Literal[True, False, "only"]

@@ -12,6 +12,7 @@ from distbench.config import SHARDED, Config, ParallelConfig
 from distbench.errors import BadInput
 from distbench.models.batches import Batch, Batches, find_batches
 from distbench.models.blueprint import Blueprint, find_blueprint, loss_of
+from distbench.models.quirks import with_known_quirks
 from distbench.models.weights import Skeleton, build_skeleton, filler
 from distbench.results.record import ModelFacts
 from distbench.runtime import parallel
@@ -62,6 +63,7 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
     blueprint = find_blueprint(config.model)
     skeleton = build_skeleton(blueprint, config.seed, device)
     module = skeleton.module
+    config = replace(config, model=with_known_quirks(config.model, module))
     layout = find_layout(module, config.model)
     keep_eager(module, config.model.eager_methods)  # refuses a name that matches nothing
     batches = find_batches(config, blueprint.kind, module, world_size)

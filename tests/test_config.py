@@ -62,6 +62,7 @@ def test_paths_need_no_quotes(path):
         ("compile.scop=model", "Did you mean compile.scope?"),
         ("batch_size=-1", "batch_size=-1: it must be greater than 0"),
         ("batch_size=1.5", "valid integer"),
+        ("batch_size=true", "valid integer"),
         ("steps=0", "greater than 0"),
         ("steps=1000000000", "100000"),
         ("learning_rate=nan", "finite"),
@@ -114,6 +115,7 @@ MINE = "# Größer\ndefaults: [llama, _self_]\nbatch_size: 3\nconfig:\n  hidden_
     ("name", "content"),
     [
         ("mine.yaml", MINE.encode()),
+        ("mine.yaml", MINE.replace("size: 3", "size: '3'").encode()),
         ("mine.yml", MINE.encode()),
         ("mine.yaml", codecs.BOM_UTF8 + MINE.replace("\n", "\r\n").encode()),
         ("mine.yaml", MINE.encode("utf-16")),

@@ -79,6 +79,14 @@ def test_any_architecture(pair, tmp_path, model_type, settings, architecture, un
     assert (result.status, result.model.architecture, result.sharding.units) == ("pass", architecture, units)
 
 
+def test_hub_model_gets_the_units_that_the_catalogue_knows_it_needs(pair, tmp_path):
+    transformers.ReformerConfig(**load_config(["model=reformer", "size=tiny"]).model.config).save_pretrained(
+        tmp_path
+    )
+    result = pair.benchmark(*hub(tmp_path, "seq_len=32", "compile=none", "accuracy=only"))
+    assert (result.status, result.sharding.unit_classes["ReformerAttention"]) == ("pass", 2)
+
+
 REMOTE_CODE = """
 import pathlib
 from transformers import GPT2Config, GPT2LMHeadModel
