@@ -30,8 +30,10 @@ def _serve(connection, rank, size, port, device):
         MASTER_PORT=str(port),
         OMP_NUM_THREADS="1",
     )
+    from distbench.measure import flops
     from distbench.runtime.ranks import join
 
+    flops._PROBE_SECONDS = 0.02  # no test depends on the rate, and a hundred runs measure it
     ranks = join(device, CALL_LIMIT_S)
     while True:
         try:

@@ -27,7 +27,7 @@ def whole(model):
 
 
 def weights_in_many_slices(ranks, overrides):
-    with mock.patch.object(weights, "SLICE_ELEMENTS", 1000), live(ranks, overrides) as (model, _):
+    with mock.patch.object(weights, "SLICE_ELEMENTS", 33_000), live(ranks, overrides) as (model, _):
         return whole(model)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 LAUNCH_NOISE = 0.05  # how much launches are taken to differ, where there are too few to measure it
 _RESAMPLES = 2000
+_AT_A_TIME = 200  # bounds the memory for a run of many steps
 _NORMAL_95 = 1.96
 _NORMAL_POWER_90 = 1.28
 
@@ -35,9 +36,11 @@ def speedup_interval(eager_ms: Sequence[float], compiled_ms: Sequence[float]) ->
         return None
     eager, compiled = np.asarray(eager_ms), np.asarray(compiled_ms)
     generator = np.random.default_rng(0)
-    draws = (generator.integers(pairs, size=pairs) for _ in range(_RESAMPLES))
-    logs = [math.log(np.median(eager[draw]) / np.median(compiled[draw])) for draw in draws]
-    reach = t_quantile(0.975, pairs - 1) * float(np.std(logs)) * math.sqrt(pairs / (pairs - 1))
+    logs = []
+    for _ in range(_RESAMPLES // _AT_A_TIME):
+        draws = generator.integers(pairs, size=(_AT_A_TIME, pairs))
+        logs.append(np.log(np.median(eager[draws], axis=1) / np.median(compiled[draws], axis=1)))
+    reach = t_quantile(0.975, pairs - 1) * float(np.std(logs))
     ratio = float(np.median(eager) / np.median(compiled))
     return [ratio * math.exp(-reach), ratio * math.exp(reach)]
 
