@@ -3,6 +3,7 @@
 import json
 import math
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from distbench.errors import BadInput
+from distbench.jobs.job import Job
 from distbench.results import Result, load_result
 from distbench.results.record import Arm, Failure, ModelFacts
 from distbench.results.secrets import redact
@@ -44,6 +46,18 @@ def test_result_is_never_overwritten(tmp_path):
     with pytest.raises(BadInput, match="never overwritten"):
         claim_folder(str(tmp_path), blank())
     assert (folder / "result.json").read_bytes() == stored
+
+
+def test_slow_steps_are_saved_as_they_come(tmp_path):
+    job = Job(blank(), tmp_path, rank=0)
+    stored = []
+    for step, seconds in ((4, 0), (5, 1), (6, 3), (7, 4)):
+        job.result.eager = Arm(samples_ms=[1.0] * step)
+        with mock.patch("time.monotonic", return_value=job._start + seconds):
+            job.progress(step, 100)
+        stored.append(len(load_result(tmp_path).eager.samples_ms))
+    job.close()
+    assert stored == [4, 4, 6, 6]
 
 
 def test_each_run_gets_a_new_folder(tmp_path, monkeypatch):

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from distbench.runtime.ranks import Ranks
 
 Work = Callable[[Config, "Ranks", "Job"], None]
+_SAVE_EVERY_S = 2.0
 _MOST_MESSAGE_CHARACTERS = 2000
 _MOST_TRACEBACK_CHARACTERS = 50_000
 
@@ -58,7 +59,9 @@ class Job:
     def progress(self, done: int, total: int) -> None:
         self.on_milestone(self.phase_name)
         self._progress.count(done, total)
-        if done.bit_count() == 1:  # after 1, 2, 4... steps: SIGKILL of rank 0 then costs at most half
+        unsaved_s = time.monotonic() - self._start - (self.result.seconds or 0)
+        # Also after 1, 2, 4... steps: SIGKILL of rank 0 then costs at most half of a short run.
+        if unsaved_s > _SAVE_EVERY_S or done.bit_count() == 1:
             self.save()
 
     def save(self) -> None:
