@@ -30,6 +30,16 @@ generate: # with task=generate
   repetition_penalty: null
   eos_token_id: null # null takes the model's own
 
+tuned: # with recipe=tuned; null switches a lever on wherever it can act
+  chunked_loss: null
+  compiled_loss: null
+  fused_optimizer: null
+  end_units: null
+  keep_last_block: null
+  keep_memory: null
+  shared_memory: null
+  others: true # false leaves off the levers that are null
+
 steps: 6 # timed steps for each arm
 warmup: 1
 seed: 0

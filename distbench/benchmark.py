@@ -2,6 +2,8 @@
 
 from dataclasses import asdict
 
+from torch import nn
+
 from distbench.config import Config
 from distbench.jobs.job import Job
 from distbench.measure.accuracy import check_accuracy
@@ -20,6 +22,7 @@ from distbench.runtime.parallel import observe_sharding
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import release_memory
 from distbench.tasks import make_task
+from distbench.tuning.apply import tuned_process
 from distbench.workload import Workload, build_model, prepare
 
 
@@ -32,6 +35,7 @@ def benchmark(config: Config, ranks: Ranks, job: Job) -> None:
     config = workload.config
     result.config = asdict(config) | {"output_dir": str(job.folder)}
     result.model, result.notes = workload.facts, list(workload.notes)
+    result.levers = list(workload.tuning.levers)
 
     with compiling(config.compile, len(workload.layout.blocks), config.model.eager_random) as compiler:
         loss_scale = _measure(workload, ranks, compiler, job)
@@ -47,9 +51,14 @@ def benchmark(config: Config, ranks: Ranks, job: Job) -> None:
 
 def _measure(workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -> float:
     """Takes every figure of the live model, and returns the loss scale that it settled on."""
+    model = build_model(workload, ranks, compiler)
+    with tuned_process(workload.tuning):  # only now, since building frees much that no step needs again
+        return _measure_model(model, workload, ranks, compiler, job)
+
+
+def _measure_model(model: nn.Module, workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -> float:
     config, result = workload.config, job.result
     timed = config.accuracy != "only"
-    model = build_model(workload, ranks, compiler)
     result.sharding = observe_sharding(model, ranks)
     if not timed:
         switch_off_dropout(model)  # so that the check can use the same graphs

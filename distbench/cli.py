@@ -14,6 +14,8 @@ COMMANDS = {
     "run": ("distbench.jobs.run", "start and supervise one benchmark, with a process for each GPU"),
     "sweep": ("distbench.jobs.sweep", "run a grid of benchmarks, or resume one"),
     "submit": ("distbench.jobs.submit", "send a run or a sweep to SLURM"),
+    "plan": ("distbench.planning.plan", "estimate memory and speed before any GPU is booked"),
+    "tune": ("distbench.planning.tune", "find the fastest configuration that fits"),
     "models": ("distbench.models.catalogue", "list the catalogue"),
     "check": ("distbench.results.gates.check", "hold results against an expected file"),
     "compare": ("distbench.results.gates.compare", "judge one set of results against another"),

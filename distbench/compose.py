@@ -64,6 +64,23 @@ def load_config(
     return parse_config(plain)
 
 
+def load_group(group: str, name: str, config_dir: str | None = None) -> dict[str, Any]:
+    """One file of a group that is no part of a run's config, with the files that it extends."""
+    with _clean_copy(config_dir) as user_dir:
+        if name not in choices(group, user_dir):
+            raise unknown(group, name, choices(group, user_dir))
+        try:
+            with warnings.catch_warnings(), initialize_config_dir(str(conf_dir()), version_base="1.3"):
+                warnings.simplefilter("ignore")
+                composed = compose(None, [f"+{group}={name}", f"hydra.searchpath=['file://{user_dir}']"])
+            values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise BadInput(first_line(error)) from None
+    if not isinstance(values.get(group), dict):
+        raise BadInput(f"{group}/{name}.yaml must hold keys and values")
+    return values[group]
+
+
 @cache
 def _parser() -> OverridesParser:
     return OverridesParser.create()

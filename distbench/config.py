@@ -32,12 +32,12 @@ FOREIGN = (*EXPORTED, "xla")
 WRAP_POLICIES = ("auto", "size", "root")
 
 
-class _Schema:
+class Schema:
     __pydantic_config__ = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
 
 
 @dataclass(frozen=True)
-class ModelConfig(_Schema):
+class ModelConfig(Schema):
     name: str
     architecture: str | None = None  # a class of transformers
     hub: str | None = None
@@ -57,7 +57,7 @@ class ModelConfig(_Schema):
 
 
 @dataclass(frozen=True)
-class ParallelConfig(_Schema):
+class ParallelConfig(Schema):
     name: Literal["fsdp", "hsdp", "fsdp1", "ddp", "none"]
     reshard_after_forward: bool = True
     replicate: Count | None = None
@@ -66,7 +66,7 @@ class ParallelConfig(_Schema):
 
 
 @dataclass(frozen=True)
-class CompileConfig(_Schema):
+class CompileConfig(Schema):
     name: str
     scope: Literal["block", "model"] = "block"
     mode: Literal["default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs"] = "default"
@@ -78,7 +78,24 @@ class CompileConfig(_Schema):
 
 
 @dataclass(frozen=True)
-class GenerateConfig(_Schema):
+class TunedConfig(Schema):
+    """The levers of recipe=tuned. None switches one on wherever it can act, unless `others` is false."""
+
+    chunked_loss: bool | None = None
+    compiled_loss: bool | None = None
+    fused_optimizer: bool | None = None
+    end_units: bool | None = None
+    keep_last_block: bool | None = None
+    keep_memory: bool | None = None
+    shared_memory: bool | None = None
+    others: bool = True
+
+
+LEVERS = tuple(entry.name for entry in fields(TunedConfig) if entry.name != "others")
+
+
+@dataclass(frozen=True)
+class GenerateConfig(Schema):
     """None leaves a setting to transformers, or a token to the model."""
 
     max_new_tokens: Annotated[Whole, Field(gt=0, le=MAX_STEPS)] = 32
@@ -101,7 +118,7 @@ class GenerateConfig(_Schema):
 
 
 @dataclass(frozen=True)
-class WandbConfig(_Schema):
+class WandbConfig(Schema):
     mode: Literal["auto", "online", "offline", "disabled"]
     project: str | None
     entity: str | None
@@ -111,7 +128,7 @@ class WandbConfig(_Schema):
 
 
 @dataclass(frozen=True)
-class Config(_Schema):
+class Config(Schema):
     """conf/config.yaml holds the defaults of the fields that have none here."""
 
     model: ModelConfig
@@ -121,7 +138,7 @@ class Config(_Schema):
     task: Literal["train", "infer", "generate"]
     device: Literal["auto", "cpu", "cuda", "mps"]
     precision: Literal["auto", "fp32", "bf16", "fp16", "amp"]
-    recipe: Literal["stock"]
+    recipe: Literal["stock", "tuned"]
     batch_size: Count
     seq_len: Count
     grad_accum: Count
@@ -139,6 +156,7 @@ class Config(_Schema):
     output_dir: str | None
     wandb: WandbConfig
     generate: GenerateConfig = GenerateConfig()
+    tuned: TunedConfig = TunedConfig()
 
     @property
     def arms(self) -> tuple[str, ...]:
@@ -177,7 +195,7 @@ def parse_config(values: dict[str, Any]) -> Config:
     try:
         config = _adapter().validate_python(values)
     except ValidationError as error:
-        raise _explain(error) from None
+        raise explain(error) from None
     rules = (_model_rules, _export_rules, _parallel_rules, _step_rules, _generate_rules)
     for refused, reason in (rule for listed in rules for rule in listed(config)):
         if refused:
@@ -187,9 +205,9 @@ def parse_config(values: dict[str, Any]) -> Config:
     return config
 
 
-def _explain(error: ValidationError) -> BadInput:
+def explain(error: ValidationError, prefix: str = "") -> BadInput:
     problem = error.errors()[0]
-    key = ".".join(str(part) for part in problem["loc"][:2])
+    key = prefix + ".".join(str(part) for part in problem["loc"][:2])
     if problem["type"] == "unexpected_keyword_argument":
         return unknown_key(key)
     if problem["type"] == "missing":
@@ -273,6 +291,7 @@ def _step_rules(config: Config) -> list[tuple[object, str]]:
         (not training and config.grad_accum > 1, "grad_accum needs task=train"),
         (not training and config.checkpointing != "none", "checkpointing needs task=train"),
         (not training and config.optimizer != "adamw", "optimizer needs task=train"),
+        (config.recipe == "stock" and config.tuned != TunedConfig(), "tuned.* needs recipe=tuned"),
         (config.profile and config.accuracy == "only", "accuracy=only times nothing, so it cannot profile"),
         (config.reference_memory and not config.accuracy, "reference_memory needs the accuracy check"),
     ]

@@ -1,4 +1,4 @@
-"""Sizes as people type and read them."""
+"""Sizes and durations as people type and read them."""
 
 import re
 
@@ -14,6 +14,14 @@ def parse_size(text: str | int) -> int:
         raise BadInput(f"{text!r} is not a size; write it like 80GiB or 500MB")
     power = _PREFIXES.index(match[2]) + 1 if match[2] else 0
     return int(float(match[1]) * (1024 if match[3] else 1000) ** power)
+
+
+def parse_seconds(text: str) -> float:
+    """Seconds in `90`, `90s`, `10m` or `1.5h`."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(s|m|min|h)?", text.strip().lower())
+    if not match or float(match[1]) == 0:
+        raise BadInput(f"{text!r} is not a duration; write it like 90s, 10m or 2h")
+    return float(match[1]) * {"m": 60, "min": 60, "h": 3600}.get(match[2], 1)
 
 
 def format_size(size: float) -> str:

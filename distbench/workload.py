@@ -20,7 +20,9 @@ from distbench.runtime.checkpointing import apply_checkpointing
 from distbench.runtime.compiler import Compiler, check_backend, keep_eager, resolve_settings
 from distbench.runtime.precision import Precision, cast, place, resolve_precision
 from distbench.runtime.ranks import Ranks
-from distbench.runtime.wrap import Layout, find_layout
+from distbench.runtime.wrap import Layout, find_layout, untied, with_units
+from distbench.tuning.apply import tune_module, tune_units
+from distbench.tuning.levers import Tuning, find_tuning
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Workload:
     batches: Batches
     facts: ModelFacts
     notes: list[str]
+    tuning: Tuning
     generation_config: Any = None  # transformers' own, for task=generate
 
     def step_batches(self, step: int, rank: int, length: int | None = None) -> list[Batch]:
@@ -46,19 +49,25 @@ class Workload:
         return place(made, self.device, self.precision.weights)
 
 
-def prepare(config: Config, device: torch.device, world_size: int, local_size: int) -> Workload:
-    """Needs no process group. Raises BadInput for whatever cannot work."""
-    notes = []
+def prepare(
+    config: Config,
+    device: torch.device,
+    world_size: int,
+    local_size: int,
+    stands_for: torch.device | None = None,
+) -> Workload:
+    """Needs no process group. Raises BadInput for whatever cannot work on `device`, or on what it stands for."""
+    notes, target = [], stands_for or device
     if device.type == "mps" and config.parallel == ParallelConfig("fsdp"):
         notes.append("parallel=none stands in for fsdp: torch cannot shard on MPS, which has one device")
         config = replace(config, parallel=ParallelConfig("none"))
     elif device.type == "mps" and config.parallel.name != "none":
         raise BadInput("torch has no collectives for MPS; use parallel=none, or device=cpu")
     precision = resolve_precision(config.precision, device)
-    config = replace(config, device=device.type, precision=precision.name)  # type: ignore[arg-type]
-    config = replace(config, compile=resolve_settings(config.compile, config.task, device))
-    mesh_shape = parallel.mesh_shape(config, world_size, local_size, device)
-    check_backend(config.compile, device, precision.name)
+    config = replace(config, device=target.type, precision=precision.name)  # type: ignore[arg-type]
+    config = replace(config, compile=resolve_settings(config.compile, config.task, target))
+    mesh_shape = parallel.mesh_shape(config, world_size, local_size, target)
+    check_backend(config.compile, target, precision.name)
 
     blueprint = find_blueprint(config.model)
     skeleton = build_skeleton(blueprint, config.seed, device)
@@ -67,6 +76,15 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
     layout = find_layout(module, config.model)
     keep_eager(module, config.model.eager_methods)  # refuses a name that matches nothing
     batches = find_batches(config, blueprint.kind, module, world_size)
+
+    def spare() -> nn.Module:
+        shallow = build_skeleton(blueprint, config.seed, device).module
+        _keep_first_layers(shallow, layout.blocks, 1)
+        return shallow
+
+    tuning = find_tuning(config, precision, module, spare, layout, batches, local_size)
+    if "end_units" in tuning.levers:
+        layout = with_units(module, layout, untied(module, [tuning.embedding, tuning.head]))
     facts = ModelFacts(
         name=config.model.name,
         parameters=sum(p.numel() for p in module.parameters()),
@@ -85,8 +103,10 @@ def prepare(config: Config, device: torch.device, world_size: int, local_size: i
         notes.append("no blocks were found, so the model is compiled whole")
     if config.parallel.name in SHARDED:
         notes += layout.notes
-    notes += skeleton.notes + batches.notes
-    workload = Workload(config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes)
+    notes += [*skeleton.notes, *batches.notes, *tuning.notes]
+    workload = Workload(
+        config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes, tuning
+    )
     if config.task != "generate":
         return workload
     from distbench.models import decoding  # transformers takes seconds to import
@@ -108,10 +128,16 @@ def _changes(blueprint: Blueprint, module: nn.Module, config: Config) -> list[st
 
 
 def build_model(workload: Workload, ranks: Ranks, compiler: Compiler, depth: int | None = None) -> nn.Module:
+    return assemble(*make_skeleton(workload, depth), workload, ranks, compiler)
+
+
+def assemble(
+    skeleton: Skeleton, layout: Layout, workload: Workload, ranks: Ranks, compiler: Compiler
+) -> nn.Module:
     """The model under test: checkpointed, compiled, then filled and sharded one unit at a time."""
     config, precision = workload.config, workload.precision
-    skeleton, layout = _skeleton(workload, depth)
     module = skeleton.module
+    tune_module(module, workload.tuning, compiler)
     if config.checkpointing != "none":
         for path in layout.blocks:
             apply_checkpointing(module.get_submodule(path), config.checkpointing)
@@ -127,7 +153,9 @@ def build_model(workload: Workload, ranks: Ranks, compiler: Compiler, depth: int
     )
     if config.parallel.name in ("fsdp", "hsdp"):
         shape = workload.mesh_shape
-        return parallel.apply_fsdp(module, layout.units, fill, config.parallel, precision, ranks, shape)
+        parallel.apply_fsdp(module, layout.units, fill, config.parallel, precision, ranks, shape)
+        tune_units(module, workload.tuning, layout, ranks)
+        return module
     if config.parallel.name == "fsdp1":
         return parallel.apply_fsdp1(module, layout.units, fill, config.parallel, precision, ranks)
     fill("")
@@ -142,7 +170,7 @@ def build_plain(
     workload: Workload, device: torch.device, convert: Callable[[Tensor], Tensor], depth: int | None = None
 ) -> nn.Module:
     """The same weights with nothing applied: whole, eager, and passed through `convert`."""
-    skeleton, _ = _skeleton(workload, depth)
+    skeleton, _ = make_skeleton(workload, depth)
     filler(skeleton, device, convert)("")
     _allow_generation(skeleton.module, workload.config)
     return skeleton.module
@@ -156,10 +184,10 @@ def _allow_generation(module: nn.Module, config: Config) -> None:
 
 
 def count_parameters(workload: Workload, depth: int | None) -> int:
-    return sum(parameter.numel() for parameter in _skeleton(workload, depth)[0].module.parameters())
+    return sum(parameter.numel() for parameter in make_skeleton(workload, depth)[0].module.parameters())
 
 
-def _skeleton(workload: Workload, depth: int | None) -> tuple[Skeleton, Layout]:
+def make_skeleton(workload: Workload, depth: int | None) -> tuple[Skeleton, Layout]:
     skeleton = build_skeleton(workload.blueprint, workload.config.seed, workload.device)
     skeleton.module.train(workload.config.task == "train")
     if depth is None:

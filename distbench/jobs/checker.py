@@ -39,17 +39,21 @@ class Checker:
             connection.close()
             self._child = None
 
-    def with_nproc(self, point: Point) -> Point:
-        """One process for each GPU, unless the user chose."""
-        if point.nproc:
-            return point
-        config = point.config
-        devices = 0 if config.device == "cpu" else self._ask(_count_devices, config)
+    def count_devices(self, config: Config) -> int:
+        """0 if the run is on the CPU."""
+        devices = 0 if config.device == "cpu" else self.ask(_count_devices, config)
         if devices is None:
             raise BadInput(
                 "torch cannot count the devices here; try `python -c 'import torch'`, or set nproc"
             )
-        if config.parallel.name == "none":
+        return devices
+
+    def with_nproc(self, point: Point) -> Point:
+        """One process for each GPU, unless the user chose."""
+        if point.nproc:
+            return point
+        devices = self.count_devices(point.config)
+        if point.config.parallel.name == "none":
             return replace(point, nproc=1)  # more would be unrelated copies
         return replace(point, nproc=devices or min(_CPU_RANKS, usable_cpus()))
 
@@ -59,16 +63,14 @@ class Checker:
         for point in points:
             shape = repr([asdict(point.config) | dict.fromkeys(_UNCHECKED_KEYS), point.nproc, point.nodes])
             try:
-                if shape not in seen and not self._ask(
-                    _prepare, point.config, point.nodes, point.nproc, here
-                ):
+                if shape not in seen and not self.ask(_prepare, point.config, point.nodes, point.nproc, here):
                     say(f"{point.label} did not load; it will run all the same, to record why")
             except BadInput as error:
                 raise refusal(point.varied, error) from None
             seen.add(shape)
             count()
 
-    def _ask(self, function: Callable[..., Any], config: Config, *more: object) -> Any:
+    def ask(self, function: Callable[..., Any], config: Config, *more: object) -> Any:
         """None if the function failed, crashed or hung."""
         if self._child is None:
             ours, theirs = Pipe()

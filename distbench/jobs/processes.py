@@ -61,8 +61,14 @@ def usable_cpus() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def share_cores(processes: int) -> None:
-    """Gives each of the processes that will start here an equal share, unless the user chose one."""
+def threads_each(processes: int) -> int:
+    """An equal share of the cores, unless the user chose one."""
+    chosen = os.environ.get("OMP_NUM_THREADS", "")
     # Physical cores, since matrix products gain nothing from a core's second thread.
     cores = min(usable_cpus(), psutil.cpu_count(logical=False) or usable_cpus())
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // processes)))
+    return max(1, int(chosen) if chosen.isdecimal() else cores // processes)
+
+
+def share_cores(processes: int) -> None:
+    """For the processes that will start here."""
+    os.environ.setdefault("OMP_NUM_THREADS", str(threads_each(processes)))

@@ -34,9 +34,9 @@ class Progress:
         self._phase = name
         self._say(name)
 
-    def count(self, done: int, total: int) -> None:
-        if done < total and time.monotonic() - self._last_line > _LEAST_GAP_S:
-            self._say(f"{self._phase}: {done}/{total}")
+    def count(self, done: int, total: int | None = None) -> None:
+        if done != total and time.monotonic() - self._last_line > _LEAST_GAP_S:
+            self._say(f"{self._phase}: {done}" + (f"/{total}" if total else ""))
 
     def close(self) -> None:
         self._closed.set()

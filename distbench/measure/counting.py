@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
-_COLLECTIVES = {"allgather": "all_gather", "reduce_scatter": "reduce_scatter", "allreduce": "all_reduce"}
+COLLECTIVES = {"allgather": "all_gather", "reduce_scatter": "reduce_scatter", "allreduce": "all_reduce"}
 
 
 class OpCounter(TorchDispatchMode):
@@ -33,24 +33,28 @@ class OpCounter(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         output = func(*args, **kwargs)
-        name = func.overloadpacket.__name__
-        if func.namespace == "c10d":
-            for sign, collective in _COLLECTIVES.items():
-                if sign in name:
-                    self.collective_bytes[collective] += max(map(_bytes, args))
+        if collective := collective_of(func):
+            self.collective_bytes[collective] += max(map(tensor_bytes, args))
         # Backward runs with gradients off, except while it recomputes a forward pass.
         elif not (self._in_backward and torch.is_grad_enabled()):
-            self.flops += _flops(func, name, args, kwargs, output)
+            self.flops += op_flops(func, args, kwargs, output)
         return output
 
 
-def _bytes(argument: Any) -> int:
+def collective_of(func: Any) -> str | None:
+    if func.namespace not in ("c10d", "distbench"):
+        return None
+    return next((name for sign, name in COLLECTIVES.items() if sign in func.__name__), None)
+
+
+def tensor_bytes(argument: Any) -> int:
     if isinstance(argument, list | tuple):
-        return sum(map(_bytes, argument))
+        return sum(map(tensor_bytes, argument))
     return argument.nbytes if isinstance(argument, Tensor) else 0
 
 
-def _flops(func: Any, name: str, args: Any, kwargs: Any, output: Any) -> int:
+def op_flops(func: Any, args: Any, kwargs: Any, output: Any) -> int:
+    name = func.overloadpacket.__name__
     if name.startswith("_scaled_dot_product"):
         backward = name.endswith("backward")
         query, key, value = args[backward : backward + 3]
@@ -60,6 +64,9 @@ def _flops(func: Any, name: str, args: Any, kwargs: Any, output: Any) -> int:
     if "grouped_mm" in name:
         # Each row meets one expert. In backward the rows are the inner dimension instead.
         left, right = args[:2]
+        return 2 * left.numel() * right.shape[-1]
+    if name in ("mm", "addmm_"):  # torch's formulas know neither `out` nor the in-place form
+        left, right = args[:2] if name == "mm" else args[1:3]
         return 2 * left.numel() * right.shape[-1]
     if name in ("mv", "dot"):
         return 2 * args[0].numel()

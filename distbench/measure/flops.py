@@ -57,16 +57,16 @@ def datasheet_flops(device_name: str, dtype: torch.dtype) -> float | None:
 
 def find_peak(ranks: Ranks, dtype: torch.dtype) -> Peak | None:
     if ranks.device.type == "cpu":
-        return Peak(sum(ranks.gather(_measured_flops(ranks, dtype))), "measured")
+        ranks.line_up()  # so that they share cores as in a step
+        return Peak(sum(ranks.gather(matmul_rate(dtype))), "measured")
     tf32 = dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
     known = ranks.device.type == "cuda" and not tf32
     rates = ranks.gather(datasheet_flops(torch.cuda.get_device_name(ranks.device), dtype) if known else None)
     return Peak(sum(rate or 0 for rate in rates), "datasheet") if all(rates) else None
 
 
-def _measured_flops(ranks: Ranks, dtype: torch.dtype) -> float:
-    """The best rate of a square product, with all ranks at work so that they share cores as in a step."""
-    ranks.line_up()
+def matmul_rate(dtype: torch.dtype) -> float:
+    """The best FLOP/s of a square product on the CPU."""
     best, size, deadline = 0.0, 128, time.perf_counter() + _PROBE_SECONDS
     while time.perf_counter() < deadline:
         matrix = torch.ones(size, size, dtype=dtype)

@@ -52,10 +52,12 @@ def _read_step(events: list[Event], arm: str, rank: int, collective_bytes: dict[
         talking = [event for event in kernels if "nccl" in event["name"].lower()]
         working = [event for event in kernels if "nccl" not in event["name"].lower()]
     else:
-        talking = [event for event in inside if event["name"].startswith("gloo:")]
+        talking = [event for event in inside if event["name"].startswith(("gloo:", "shared_memory:"))]
         # gloo's own threads copy and add too, which is part of communicating.
         own_thread = next(event["tid"] for event in inside if event["name"] == f"distbench:{arm}")
         working = [event for event in inside if event["tid"] == own_thread and _computes(event["name"])]
+        copying = _spans(event for event in talking if event["name"].startswith("shared_memory:"))
+        working = [event for event in working if not any(a <= event["ts"] <= b for a, b in copying)]
     exposed = covered(_spans(talking + working, end)) - covered(_spans(working, end))
     return StepProfile(
         slowest_rank=rank,

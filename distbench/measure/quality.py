@@ -1,6 +1,8 @@
 """The loss and token accuracy of the first batch, with dropout off."""
 
+from collections.abc import Mapping
 from statistics import fmean
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +23,7 @@ def evaluate(stepper: Stepper) -> tuple[float | None, float | None]:
             output = model(**batch)
             if isinstance(output.get("loss"), Tensor) and output["loss"].numel() == 1:
                 losses.append(output["loss"].item())
-            hits = _hits(output.get("logits"), batch, workload.batches.kind)
+            hits = _hits(output, batch, workload.batches.kind)
             right, labelled = right + int(hits.sum()), labelled + len(hits)
     model.train(training)
     reshard(model)
@@ -30,8 +32,10 @@ def evaluate(stepper: Stepper) -> tuple[float | None, float | None]:
     return loss, sum(all_right) / sum(all_labelled) if sum(all_labelled) else None
 
 
-def _hits(logits: Tensor | None, batch: Batch, kind: str | None) -> Tensor:
-    labels = batch.get("labels")
+def _hits(output: Mapping[str, Any], batch: Batch, kind: str | None) -> Tensor:
+    labels, logits = batch.get("labels"), output.get("logits")
+    if kind and "hits" in output:  # the chunked loss keeps no logits
+        return output["hits"]
     # Without a kind, nothing says whether the labels are shifted.
     if kind is None or logits is None or labels is None or logits.shape[:-1] != labels.shape:
         return torch.zeros(0, dtype=torch.bool)

@@ -77,6 +77,12 @@ class GPT(nn.Module):
         self.head.weight = self.tokens.weight
         self._initialise()
 
+    def get_input_embeddings(self) -> nn.Module:
+        return self.tokens
+
+    def get_output_embeddings(self) -> nn.Module:
+        return self.head
+
     def _initialise(self) -> None:
         # Layers that write to the residual stream start smaller, so that its variance holds with depth.
         residual_std = INIT_STD / math.sqrt(2 * self.config.n_layer)

@@ -181,6 +181,7 @@ class Result:
     config: dict[str, Any]
     environment: dict[str, Any] = field(default_factory=dict)
     model: ModelFacts
+    levers: list[str] = field(default_factory=list)  # those of recipe=tuned that acted
     sharding: Sharding | None = None
     compile: Compilation | None = None
     seq_lens: list[int] | None = None  # the lengths that the timed steps cycle through

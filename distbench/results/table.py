@@ -57,16 +57,19 @@ def print_result(result: Result) -> None:
 
 
 def _title(result: Result) -> str:
-    config = result.config
-    size = " (tiny)" if config["size"] == "tiny" else ""
-    parameters = f", {result.model.parameters:,} parameters" if result.model.parameters else ""
-    accumulation = f" x {config['grad_accum']} micro-steps" if config["grad_accum"] > 1 else ""
     devices = result.environment.get("devices")
     where = f", on {len(devices)} x {devices[0]}" if devices else ""
+    return describe_run(result.config, result.model.parameters) + where
+
+
+def describe_run(config: dict[str, Any], parameters: int | None) -> str:
+    size = " (tiny)" if config["size"] == "tiny" else ""
+    count = f", {parameters:,} parameters" if parameters else ""
+    accumulation = f" x {config['grad_accum']} micro-steps" if config["grad_accum"] > 1 else ""
     batch = f"batch {config['batch_size']} x {config['seq_len']}{accumulation} a rank"
     return (
-        f"{config['model'].get('hub') or result.model.name}{size}{parameters}: {config['task']}, "
-        f"{config['precision']}, {batch}{where}"
+        f"{config['model'].get('hub') or config['model']['name']}{size}{count}: {config['task']}, "
+        f"{config['precision']}, {batch}"
     )
 
 
@@ -116,7 +119,7 @@ def _latencies(percentiles: dict[str, float]) -> str:
 
 
 def _facts(result: Result) -> list[tuple[str, str]]:
-    facts = []
+    facts = [("recipe", f"tuned: {', '.join(result.levers)}")] if result.levers else []
     if sharding := result.sharding:
         ratio = f", sharding ratio {result.sharding_ratio:.2f}" if result.sharding_ratio else ""
         units = f", {sharding.units} unit(s)" if sharding.units else ""

@@ -47,7 +47,7 @@ def mesh_shape(config: Config, world_size: int, local_size: int, device: torch.d
 
 
 @cache
-def _mesh(device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
+def device_mesh(device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
     """Cached, since each mesh makes process groups that hold device memory."""
     return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
 
@@ -60,7 +60,7 @@ def apply_fsdp(
     precision: Precision,
     ranks: Ranks,
     shape: tuple[int, ...],
-) -> nn.Module:
+) -> None:
     # Inputs are not cast at each unit: that would round the RoPE tables that a model keeps in fp32.
     mixed = fsdp.MixedPrecisionPolicy(precision.weights, torch.float32, cast_forward_inputs=False)
     offload = fsdp.CPUOffloadPolicy() if settings.cpu_offload else fsdp.OffloadPolicy()
@@ -68,13 +68,12 @@ def apply_fsdp(
         fill(path)
         fully_shard(
             module.get_submodule(path),
-            mesh=_mesh(ranks.device.type, shape),
+            mesh=device_mesh(ranks.device.type, shape),
             # None is FSDP's default: all but the root, whose parameters backward needs at once.
             reshard_after_forward=None if settings.reshard_after_forward else False,
             mp_policy=mixed,
             offload_policy=offload,
         )
-    return module
 
 
 def apply_fsdp1(

@@ -3,12 +3,15 @@
 import ctypes
 import gc
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
 
 
 def release_memory(device: torch.device) -> None:
@@ -21,6 +24,22 @@ def trim_heap() -> None:
     """glibc keeps freed tensors of up to 32 MiB resident, and building a model frees many."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """glibc hands large blocks back to the kernel, and each step then pays a page fault for each 4 KiB."""
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, -1)
+    try:
+        yield
+    finally:
+        # These calls have stopped glibc from raising its thresholds, so they are set to where it ends up.
+        mallopt(_M_MMAP_MAX, 65536)
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        trim_heap()
 
 
 def free_host_memory() -> int:

@@ -1,7 +1,8 @@
 """Applies a wrap policy: which modules become FSDP units, and which are the blocks to compile."""
 
+from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
@@ -17,6 +18,7 @@ class Layout:
     units: list[str]  # paths, children before parents, without the root
     blocks: list[str]  # paths, none inside another
     notes: list[str]
+    depth: int | None  # of each list of blocks, if all lists are as long and their blocks are alike
 
 
 def find_layout(module: nn.Module, model: ModelConfig) -> Layout:
@@ -35,8 +37,35 @@ def find_layout(module: nn.Module, model: ModelConfig) -> Layout:
     ties = _ties_leaving(module, chosen)
     for name, other in {type(module.get_submodule(path)).__name__: ties[path] for path in ties}.items():
         notes.append(f"{name} is no unit of its own, since it shares {other}, and tied weights need one unit")
+    return with_units(
+        module, Layout([], blocks, notes, _uniform_depth(module, blocks)), set(chosen) - set(ties)
+    )
+
+
+def _uniform_depth(module: nn.Module, blocks: list[str]) -> int | None:
+    """A list's first block may differ, as T5's does."""
+    paths = Counter(path.rpartition(".")[0] for path in blocks)
+    kinds = set(getattr(getattr(module, "config", None), "layer_types", None) or ())
+    if len(set(paths.values())) != 1 or len(kinds) > 1:
+        return None
+    for path, count in paths.items():
+        stack = module.get_submodule(path)
+        if not isinstance(stack, nn.ModuleList) or len(stack) != count or len({*map(type, stack)}) > 1:
+            return None
+        if len({tuple((p.shape, p.requires_grad) for p in block.parameters()) for block in stack[1:]}) > 1:
+            return None
+    return count
+
+
+def with_units(module: nn.Module, layout: Layout, more: Iterable[str]) -> Layout:
     position = {path: index for index, (path, _) in enumerate(_children_first(module))}
-    return Layout(sorted(set(chosen) - set(ties), key=position.__getitem__), blocks, notes)
+    return replace(layout, units=sorted({*layout.units, *more}, key=position.__getitem__))
+
+
+def untied(module: nn.Module, paths: Iterable[str | None]) -> list[str]:
+    """Those of `paths` that can be units, since they share no parameter with another module."""
+    present = [path for path in paths if path]
+    return [path for path in present if path not in _ties_leaving(module, present)]
 
 
 def repeated_blocks(module: nn.Module) -> list[str]:

@@ -23,9 +23,11 @@ def unmarked(_part: str) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
-def make_optimizer(parameters: Iterable[Tensor], config: Config) -> torch.optim.Optimizer:
+def make_optimizer(
+    parameters: Iterable[Tensor], config: Config, fused: bool = False
+) -> torch.optim.Optimizer:
     kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.SGD
-    return kind(parameters, lr=config.learning_rate)
+    return kind(parameters, lr=config.learning_rate, fused=fused or None)  # False would also forbid foreach
 
 
 class Training:
@@ -41,7 +43,8 @@ class Training:
         self._copies = [
             (p, self.weights[name]) for name, p in trainable.items() if self.weights[name] is not p
         ]
-        self.optimizer = make_optimizer(self.weights.values(), workload.config)
+        fused = "fused_optimizer" in workload.tuning.levers
+        self.optimizer = make_optimizer(self.weights.values(), workload.config, fused)
         scaler = ShardedGradScaler if isinstance(model, FullyShardedDataParallel) else torch.amp.GradScaler
         self.scaler = scaler(workload.device.type, loss_scale, enabled=workload.precision.scales_loss)
 

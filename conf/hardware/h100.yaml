@@ -1,0 +1,9 @@
+# NVIDIA H100 SXM 80 GB, in nodes like the DGX H100: NVLink 4, and 400 Gb/s of network a GPU.
+memory: 80GiB
+half_tflops: 989
+fp32_tflops: 67
+memory_gb_per_s: 3350
+gpus_per_node: 8
+link_gb_per_s: 450
+network_gb_per_s: 50
+host_gb_per_s: 64

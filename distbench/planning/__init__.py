@@ -1,0 +1,1 @@
+"""`plan` and `tune`: what a run would need and how fast it would be, without running it."""

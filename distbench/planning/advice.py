@@ -1,0 +1,155 @@
+"""What `tune` concludes, as a record, a table and JSON."""
+
+import json
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import geometric_mean
+
+from rich import box
+from rich.table import Table
+
+from distbench.jobs.grid import Settings
+from distbench.planning.search import Candidate
+from distbench.planning.trials import Trial
+from distbench.results.secrets import redact
+from distbench.results.table import make_console, plain
+from distbench.results.terminal import print_lines
+from distbench.units import format_size
+
+_SHOWN_PLANS = 8
+_PLAN_RESOLUTION = 0.95  # estimates nearer than this say nothing about the order
+
+
+@dataclass(frozen=True)
+class Entry:
+    settings: Settings
+    verdict: str  # winner, tied, slower, or why it is out
+    tokens_per_s: float | None
+    step_ms: float | None
+    peak_memory_bytes: int | None
+    launches: int
+    command: str
+
+
+@dataclass(frozen=True)
+class Advice:
+    measured: bool  # if not, every figure is an estimate
+    command: str | None = None  # the winner's
+    accuracy: str | None = None  # the winner's
+    ranking: list[Entry] = field(default_factory=list)
+    would_fit: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def _words(settings: Settings) -> list[str]:
+    return [f"{key}={text}" for key, text in settings.items()]
+
+
+def nothing_fits(leanest: Candidate, remedies: list[str]) -> Advice:
+    plan = leanest.plan
+    needs = format_size(plan.peak_memory_bytes)
+    note = (
+        f"Nothing fits in {format_size(plan.usable_memory_bytes)} a rank. The leanest candidate is estimated "
+        f"at {needs}: {' '.join(_words(leanest.settings))}"
+    )
+    return Advice(measured=False, would_fit=[*remedies, f"{needs} of usable memory a rank"], notes=[note])
+
+
+def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
+    best = candidates[0]
+    if not best.rate:
+        return Advice(
+            measured=False, notes=["The hardware lacks a rate, so its plans have no time to rank by."]
+        )
+    ranking = [
+        Entry(
+            each.settings,
+            "winner" if each is best else "tied" if each.rate >= _PLAN_RESOLUTION * best.rate else "slower",
+            each.plan.tokens_per_s,
+            each.plan.step_ms,
+            each.plan.peak_memory_bytes,
+            0,
+            shlex.join([*start, *_words(each.settings)]),
+        )
+        for each in candidates[:_SHOWN_PLANS]
+    ]
+    note = (
+        f"Ranked from the plan alone, for {best.plan.world_size} x {best.plan.hardware['name']}: every figure is "
+        "an estimate, nothing was measured, and accuracy is unchecked. Estimates within 5% count as tied."
+    )
+    return Advice(False, ranking[0].command, "unchecked", ranking, notes=[note])
+
+
+def from_trials(trials: Sequence[Trial], start: list[str], memory_limit: int | None, root: Path) -> Advice:
+    check = trials[0].results[-1]
+    won = check and len(trials[0].results) > 1 and not trials[0].fault(memory_limit)
+    ranking = []
+    for trial in trials:
+        verdict = trial.fault(memory_limit) or _verdict(trial, trials[0] if won else None)
+        tokens = [arm.tokens_per_s for arm in trial.arms if arm.tokens_per_s]
+        times = [arm.step_ms for arm in trial.arms if arm.step_ms]
+        ranking.append(
+            Entry(
+                trial.candidate.settings,
+                verdict,
+                geometric_mean(tokens) if tokens else None,
+                geometric_mean(times) if times else None,
+                trial.peak_memory_bytes,
+                len(trial.results),
+                shlex.join([*start, *_words(trial.candidate.settings)]),
+            )
+        )
+    notes = [
+        "Speeds are measured, of the compiled arm if there is one. Memory is the larger arm's.",
+        *(
+            ["Tied candidates are within the noise between launches."]
+            * any(e.verdict == "tied" for e in ranking)
+        ),
+        f"The runs are in {root}",
+    ]
+    if not (won and check):
+        return Advice(True, ranking=ranking, notes=["No candidate ran within the limits and passed.", *notes])
+    notes += check.accuracy.notes if check.accuracy and check.status != "pass" else []
+    return Advice(True, ranking[0].command, check.status, ranking, notes=notes)
+
+
+def _verdict(trial: Trial, winner: Trial | None) -> str:
+    if winner is None:
+        return "unchecked"
+    if trial is winner:
+        return "winner"
+    # The winner's second launch may have come out below another's only one.
+    return "tied" if trial.rate > winner.rate or trial.ties_with(winner) else "slower"
+
+
+def print_advice(advice: Advice, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(redact(asdict(advice)), indent=1))
+        return
+    if advice.ranking:
+        make_console().print("", _table(advice), "", sep="\n")
+    lines = list(advice.notes)
+    if advice.would_fit:
+        lines += ["With one change to it, this would fit:", *(f"  {text}" for text in advice.would_fit)]
+    if advice.command:
+        lines += [f"The winner (accuracy: {advice.accuracy}):", "", advice.command]
+    print_lines(redact(lines))
+
+
+def _table(advice: Advice) -> Table:
+    entries, label = advice.ranking, "" if advice.measured else "estimated "
+    keys = dict.fromkeys(key for entry in entries for key in entry.settings)
+    differing = [key for key in keys if len({entry.settings.get(key) for entry in entries}) > 1] or list(keys)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table.add_column("", no_wrap=True)
+    table.add_column("settings that differ", overflow="fold")
+    for name in ("tokens/s", "step ms", "peak memory"):
+        table.add_column(label + name, justify="right", width=11)
+    for entry in entries:
+        shown = _words({key: entry.settings[key] for key in differing if key in entry.settings})
+        numbers = [f"{value:,.1f}" if value else "-" for value in (entry.tokens_per_s, entry.step_ms)]
+        memory = format_size(entry.peak_memory_bytes) if entry.peak_memory_bytes else "-"
+        table.add_row(entry.verdict, plain(redact(" ".join(shown))), *numbers, memory)
+    return table

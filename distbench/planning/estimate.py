@@ -1,0 +1,110 @@
+"""Makes the plan of one config."""
+
+from collections import Counter
+from dataclasses import asdict, replace
+from functools import reduce
+from operator import or_
+
+import torch
+
+from distbench.config import Config
+from distbench.errors import BadInput, first_line
+from distbench.planning.hardware import Hardware
+from distbench.planning.record import KINDS, Plan, Speed
+from distbench.planning.simulate import Trace, simulate
+from distbench.planning.speed import communicated, step_seconds
+from distbench.runtime.fake import fake_ranks
+from distbench.workload import Workload, prepare
+
+_CPU = torch.device("cpu")
+
+
+def prepare_for(config: Config, hardware: Hardware, world_size: int) -> Workload:
+    if config.device not in ("auto", hardware.device):
+        raise BadInput(f"device={config.device} does not suit hardware={hardware.name}; drop one of them")
+    if world_size > hardware.gpus_per_node and world_size % hardware.gpus_per_node:
+        raise BadInput(
+            f"world_size={world_size} is not a whole number of nodes of {hardware.gpus_per_node} GPUs"
+        )
+    if config.precision == "auto" and hardware.device == "cuda":
+        config = replace(config, precision="bf16")
+    config = replace(config, model=replace(config.model, pretrained=False))  # values change no size
+    local_size = min(world_size, hardware.gpus_per_node)
+    return prepare(config, _CPU, world_size, local_size, stands_for=torch.device(hardware.device))
+
+
+def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool = False) -> Plan:
+    workload = prepare_for(config, hardware, world_size)
+    config = workload.config
+    with fake_ranks(world_size, min(world_size, hardware.gpus_per_node)) as ranks:
+        try:
+            trace = simulate(workload, ranks, whole)
+        except BadInput:
+            raise
+        except Exception as error:  # any model's code may need real values
+            raise BadInput(
+                f"model={config.model.name} does not run on fake tensors, so it cannot be planned: "
+                f"{type(error).__name__}: {first_line(error)}"
+            ) from error
+    worst, usage = max(trace.items(), key=lambda entry: entry[1].peak.total())
+    peak = usage.peak.total()
+    streams: Counter[str] = reduce(or_, (usage.streams for usage in trace.values()))
+    arms = [arm for arm in config.arms if arm == "eager" or config.compile.name == "inductor"]
+    speeds = {arm: _speed(trace, workload, hardware, world_size, arm) for arm in arms}
+    collective_bytes = communicated(trace, config) if world_size > 1 else {}
+    return Plan(
+        config=asdict(config),
+        hardware=asdict(hardware),
+        world_size=world_size,
+        levers=list(workload.tuning.levers),
+        parameters=workload.facts.parameters or 0,
+        peak_memory_bytes=peak,
+        peak_phase=worst.phase,
+        memory_breakdown={kind: usage.peak[kind] for kind in KINDS},
+        reserved_memory_bytes=streams.total() if hardware.device == "cuda" else None,
+        usable_memory_bytes=hardware.usable_bytes,
+        fits=peak <= hardware.usable_bytes,
+        communicated_bytes=sum(collective_bytes.values()),
+        collective_bytes=collective_bytes,
+        tokens_per_s=speeds[arms[-1]].tokens_per_s,
+        eager=speeds["eager"],
+        compiled=speeds.get("compiled"),
+        leaves_out=_left_out(config),
+        notes=workload.notes,
+    )
+
+
+def _speed(trace: Trace, workload: Workload, hardware: Hardware, world_size: int, arm: str) -> Speed:
+    config = workload.config
+    seconds = step_seconds(trace, workload, hardware, arm)
+    if config.task == "generate":
+        tokens = config.batch_size * config.generate.num_return_sequences * config.generate.max_new_tokens
+    else:
+        batch = workload.batches.make(0, 0) if workload.batches.custom else {}
+        tokens = config.grad_accum * (workload.batches.count_tokens(batch, config.seq_len) or 0)
+    if not seconds:
+        return Speed(None, None)
+    return Speed(1000 * seconds, world_size * tokens / seconds or None)
+
+
+def _left_out(config: Config) -> list[str]:
+    on_gpu, compile_ = config.device != "cpu", config.compile
+    memory = (
+        "kernel workspaces, fragmentation, the GPU runtime" if on_gpu else "kernel workspaces, Python itself"
+    )
+    tuned_inductor = compile_.mode != "default" or compile_.freezing or compile_.cpp_wrapper
+    applies = {
+        f"memory: {memory} (hardware.usable_memory allows for them)": True,
+        "memory: the compiled arm's, which is seldom higher; a run needs the eager arm to fit too": (
+            compile_.name != "none"
+        ),
+        "memory: the host's, which holds parameters, gradients and optimizer": config.parallel.cpu_offload,
+        "time: data loading, stragglers, network contention, small or odd shapes": True,
+        "time: the effect of compile.mode, freezing and cpp_wrapper": tuned_inductor,
+        f"time: the compiled arm, since only inductor's is modelled and this is {compile_.name}": (
+            compile_.name not in ("none", "inductor")
+        ),
+        "the shorter lengths of compile.dynamic": compile_.dynamic,
+        "sequences that end early": config.task == "generate",
+    }
+    return [text for text, true in applies.items() if true]

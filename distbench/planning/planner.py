@@ -1,0 +1,77 @@
+"""Plans the candidates of `tune`, in a child process that is gone before anything is measured."""
+
+import argparse
+from dataclasses import replace
+
+from distbench.compose import load_group
+from distbench.config import Config
+from distbench.errors import BadInput
+from distbench.jobs.checker import Checker
+from distbench.jobs.grid import Settings
+from distbench.jobs.points import compose_points
+from distbench.jobs.progress import Progress
+from distbench.planning.hardware import Hardware, parse_hardware
+from distbench.planning.record import Plan
+from distbench.planning.request import Request
+
+
+class Planner:
+    def __init__(
+        self,
+        request: Request,
+        fixed: Settings,
+        options: argparse.Namespace,
+        world_size: int,
+        limit: int | None,
+    ) -> None:
+        self.world_size, self._request, self._fixed = world_size, request, fixed
+        self._options, self._limit = options, limit
+        self._checker, self._progress, self._count = Checker(options.config_dir), Progress(speaks=True), 0
+
+    def __enter__(self) -> "Planner":
+        self._progress.phase("planning candidates")
+        try:
+            self.hardware = self._find_hardware()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._progress.close()
+        self._checker.__exit__()
+
+    def plan(self, settings: Settings, world_size: int | None = None) -> Plan:
+        [point] = compose_points([self._fixed | settings], self._options)
+        plan = self._checker.ask(_plan, point.config, self.hardware, world_size or self.world_size)
+        if plan is None:
+            raise BadInput(f"model={point.config.model.name} cannot be planned; `distbench plan` shows why")
+        self._count += 1
+        self._progress.count(self._count)
+        return plan
+
+    def _find_hardware(self) -> Hardware:
+        hardware = self._checker.ask(_hardware, self._request.config, self._request, self.world_size)
+        if hardware is None:
+            raise BadInput("torch cannot look at this machine; try `python -c 'import torch'`")
+        if self._request.is_local and hardware.half_tflops is None:
+            # The plan then only orders the candidates that are measured, and any GPU's rates do for that.
+            known = {
+                "name": hardware.name,
+                "memory": hardware.memory,
+                "gpus_per_node": hardware.gpus_per_node,
+            }
+            hardware = parse_hardware(load_group("hardware", "a100") | known)
+        if self._limit is None or self._limit > hardware.usable_bytes:
+            return hardware
+        return replace(hardware, memory=str(self._limit), usable_memory=1)
+
+
+def _hardware(_config: Config, request: Request, world_size: int) -> Hardware:
+    return request.find_hardware(world_size)
+
+
+def _plan(config: Config, hardware: Hardware, world_size: int) -> Plan:
+    from distbench.planning.estimate import make_plan
+
+    return make_plan(config, hardware, world_size)

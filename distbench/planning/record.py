@@ -1,0 +1,39 @@
+"""The fields of `plan --json`. docs/planning.md describes them. An unknown figure is None, never 0."""
+
+from dataclasses import dataclass
+from typing import Any
+
+KINDS = ("parameters", "gradients", "optimizer", "activations", "communication")
+
+
+@dataclass(frozen=True)
+class Speed:
+    step_ms: float | None
+    tokens_per_s: float | None  # all ranks together
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    estimate: bool = True  # so that no reader takes these for measurements
+    parameters: int
+    world_size: int
+    peak_memory_bytes: int
+    peak_phase: str
+    memory_breakdown: dict[str, int]
+    reserved_memory_bytes: int | None
+    usable_memory_bytes: int
+    fits: bool
+    communicated_bytes: int
+    collective_bytes: dict[str, int]
+    tokens_per_s: float | None
+    eager: Speed
+    compiled: Speed | None
+    levers: list[str]
+    leaves_out: list[str]
+    notes: list[str]
+    hardware: dict[str, Any]
+    config: dict[str, Any]
+
+    @property
+    def step_ms(self) -> float | None:
+        return (self.compiled or self.eager).step_ms

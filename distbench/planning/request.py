@@ -1,0 +1,61 @@
+"""What `plan` and `tune` read alike from a command line. Reading it needs no torch."""
+
+import argparse
+import os
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from distbench.config import Config
+from distbench.errors import BadInput
+from distbench.jobs.grid import Settings, whole_number
+from distbench.jobs.points import compose_points
+from distbench.planning.hardware import Hardware, parse_hardware, take_hardware
+
+MAX_WORLD_SIZE = 2**17
+
+
+@dataclass(frozen=True)
+class Request:
+    settings: Settings  # the keys of a run, as typed
+    config: Config
+    world_size: int | None
+    hardware: dict[str, Any]
+
+    @property
+    def is_local(self) -> bool:
+        return "name" not in self.hardware
+
+    def find_hardware(self, world_size: int) -> Hardware:
+        if not self.is_local:
+            return parse_hardware(self.hardware)
+        from distbench.planning.local import local_hardware
+
+        return parse_hardware(local_hardware(self.config, world_size) | self.hardware)
+
+
+def read_request(settings: Settings, options: argparse.Namespace) -> Request:
+    """The ranks may also be given as `run` and `submit` take them."""
+    settings = dict(settings)
+    hardware = take_hardware(settings, options.config_dir)
+    counts = {
+        key: whole_number(key, settings.pop(key), 1, MAX_WORLD_SIZE)
+        for key in ("world_size", "nodes", "gpus_per_node", "nproc")
+        if key in settings
+    }
+    world_size = counts.pop("world_size", None)
+    if counts:
+        each = counts.get("nproc") or counts.get("gpus_per_node") or int(hardware.get("gpus_per_node", 1))
+        if world_size and "nodes" not in counts:
+            counts["nodes"] = max(1, world_size // each)
+        launched = counts.get("nodes", 1) * each
+        if world_size not in (None, launched):
+            raise BadInput(f"world_size={world_size} is not {counts['nodes']} node(s) of {each}")
+        world_size, hardware["gpus_per_node"] = (
+            whole_number("world_size", str(launched), 1, MAX_WORLD_SIZE),
+            each,
+        )
+    [point] = compose_points([settings], options)
+    if options.config_dir:
+        sys.path.append(os.path.abspath(os.path.expanduser(options.config_dir)))
+    return Request(settings, point.config, world_size, hardware)

@@ -1,0 +1,111 @@
+"""Finds the candidates worth measuring, by their plans."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from distbench.errors import BadInput
+from distbench.jobs.grid import Settings
+from distbench.planning.record import Plan
+from distbench.planning.space import Axis
+
+Position = tuple[int, ...]  # an index on each axis
+MOST_PLANNED_WHOLE = 48  # a larger space is climbed instead
+_BEAM = 2
+_LEAST_GAIN = 1.03  # for which a batch is worth enlarging
+
+
+@dataclass(frozen=True, eq=False)
+class Candidate:
+    settings: Settings  # those that were searched
+    plan: Plan
+
+    @property
+    def rate(self) -> float:
+        """Estimated sequences a second and rank, which every model has, unlike tokens."""
+        config = self.plan.config
+        return 1000 * config["batch_size"] * config["grad_accum"] / (self.plan.step_ms or math.inf)
+
+    @property
+    def merit(self) -> tuple[bool, float]:
+        """While nothing fits, less memory is the way up."""
+        return self.plan.fits, self.rate if self.plan.fits else -self.plan.peak_memory_bytes
+
+
+@dataclass
+class Search:
+    axes: list[Axis]
+    plan_of: Callable[[Settings], Plan]
+    longest_step_ms: float = math.inf  # a batch is not enlarged beyond it
+    seen: dict[Position, Candidate | BadInput] = field(default_factory=dict)
+
+    @property
+    def size(self) -> int:
+        return math.prod(map(len, self.axes))
+
+    def run(self) -> list[Candidate]:
+        """All that were planned, best first. Raises BadInput if none can work."""
+        if self.size <= MOST_PLANNED_WHOLE:
+            for family in itertools.product(*(range(len(axis)) for axis in self.axes[1:])):
+                self._all_batches(family)
+        else:
+            self._climb()
+        ranked = [self._at(position) for position in self._ranked(self.seen)]
+        if not ranked:
+            raise next(error for error in self.seen.values() if isinstance(error, BadInput))
+        # Settings without an effect, such as resharding when the model is one unit, give the same plan.
+        distinct: dict[object, Candidate] = {}
+        for each in filter(None, ranked):
+            distinct.setdefault((each.plan.peak_memory_bytes, each.plan.step_ms, each.rate), each)
+        return list(distinct.values())
+
+    def _at(self, position: Position) -> Candidate | None:
+        if position not in self.seen:
+            settings = {k: v for axis, i in zip(self.axes, position, strict=True) for k, v in axis[i].items()}
+            try:
+                self.seen[position] = Candidate(settings, self.plan_of(settings))
+            except BadInput as error:
+                self.seen[position] = error
+        found = self.seen[position]
+        return found if isinstance(found, Candidate) else None
+
+    def _ranked(self, positions: Iterable[Position]) -> list[Position]:
+        merits = {position: found.merit for position in positions if (found := self._at(position))}
+        return sorted(merits, key=merits.__getitem__, reverse=True)
+
+    def _too_large(self, found: Candidate) -> bool:
+        return not found.plan.fits or (found.plan.step_ms or 0) > self.longest_step_ms
+
+    def _all_batches(self, family: Position) -> None:
+        for batch in range(len(self.axes[0])):
+            if (found := self._at((batch, *family))) and self._too_large(found):
+                return
+
+    def _settle(self, batch: int, family: Position) -> Position:
+        """Moves to the largest batch that fits and still gains."""
+        found = self._at((batch, *family))
+        while found and self._too_large(found) and batch > 0:
+            batch -= 1
+            found = self._at((batch, *family))
+        while not (found and self._too_large(found)) and batch + 1 < len(self.axes[0]):
+            larger = self._at((batch + 1, *family))
+            if not larger or self._too_large(larger) or (found and larger.rate < _LEAST_GAIN * found.rate):
+                break
+            batch, found = batch + 1, larger
+        return (batch, *family)
+
+    def _climb(self) -> None:
+        """Changes one setting at a time, until the best families have no neighbour left to try."""
+        start = (0,) * (len(self.axes) - 1)
+        settled, expanded = {start: self._settle(0, start)}, set()
+        while due := [
+            p for p in self._ranked(settled.values())[:_BEAM] or [settled[start]] if p not in expanded
+        ]:
+            expanded.add(due[0])
+            batch, *family = due[0]
+            for number, axis in enumerate(self.axes[1:]):
+                for index in range(len(axis)):
+                    other = (*family[:number], index, *family[number + 1 :])
+                    if other not in settled:
+                        settled[other] = self._settle(batch, other)

@@ -1,0 +1,1 @@
+"""The levers of recipe=tuned. None of them changes the mathematics."""

@@ -1,0 +1,107 @@
+"""The output head and its cross-entropy, a chunk of tokens at a time, so that all logits never exist."""
+
+import math
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from distbench.models.batches import IGNORED_LABEL
+
+LEAST_CHUNK_TOKENS = 256  # each chunk streams the whole weight three times
+MOST_CHUNKS = 8  # each one rounds a half-precision gradient once more
+Kernel = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrites logits with exp(logit - the row's largest). Returns the largest, and each row's sum."""
+    wide = logits.float()
+    largest = wide.amax(-1, keepdim=True)
+    sums = wide.sub_(largest).exp_().sum(-1, keepdim=True)
+    logits.copy_(wide)
+    return largest, sums
+
+
+def _chunks(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    count = min(MOST_CHUNKS, math.ceil(len(tensors[0]) / LEAST_CHUNK_TOKENS))
+    return list(zip(*(tensor.chunk(count) for tensor in tensors), strict=True))
+
+
+class _HeadAndLoss(torch.autograd.Function):
+    """The gradients are taken in forward, while a chunk's logits exist, so nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, kernel: Kernel
+    ) -> Tensor:
+        counted = (targets != IGNORED_LABEL).unsqueeze(-1)
+        shares, targets = counted / counted.sum(), targets.unsqueeze(-1) * counted
+        of_hidden, of_weight = torch.empty_like(hidden), None
+        of_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        chunks, losses = _chunks(hidden, targets, shares, of_hidden), []
+        room = hidden.new_empty(len(chunks[0][0]), len(weight))
+        for rows, wanted, share, of_rows in chunks:
+            slopes = torch.mm(rows, weight.T, out=room[: len(rows)])
+            if bias is not None:
+                slopes += bias
+            chosen = slopes.gather(-1, wanted).float()
+            largest, sums = kernel(slopes)
+            losses.append(((sums.log() + largest - chosen) * share).sum())
+            # Each row is now the gradient of its logits over `scale`, which is cheaper to apply elsewhere.
+            slopes.scatter_(-1, wanted, ((chosen - largest).exp() - sums).to(slopes.dtype))
+            scale = share / sums
+            torch.mul(slopes @ weight, scale, out=of_rows)
+            if ctx.needs_input_grad[1]:
+                scaled = (rows * scale).to(rows.dtype)
+                of_weight = slopes.T @ scaled if of_weight is None else of_weight.addmm_(slopes.T, scaled)
+            if of_bias is not None:
+                of_bias += (slopes * scale).sum(0)
+        ctx.gradients = [of_hidden, of_weight, of_bias]
+        return torch.stack(losses).sum()
+
+    @staticmethod
+    def backward(ctx: Any, of_loss: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = vars(ctx).pop("gradients")  # autograd takes a tensor over only if nothing else holds it
+        return *(None if each is None else each.mul_(of_loss) for each in gradients), None, None
+
+
+@torch.compiler.disable  # traced, the chunks would be unrolled and might all be kept at once
+def _head_and_loss(head: nn.Linear, hidden: Tensor, targets: Tensor, kernel: Kernel) -> dict[str, Tensor]:
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
+    rows, weight = hidden.flatten(0, -2).to(dtype).contiguous(), head.weight.to(dtype)
+    bias = None if head.bias is None else head.bias.to(dtype)
+    if torch.is_grad_enabled():
+        return {"loss": _HeadAndLoss.apply(rows, weight, bias, targets.flatten(), kernel)}
+    losses, hits = [], []
+    for part, wanted in _chunks(rows, targets.flatten()):
+        logits = F.linear(part, weight, bias)
+        losses.append(F.cross_entropy(logits.float(), wanted, reduction="sum"))
+        hits.append((logits.argmax(-1) == wanted)[wanted != IGNORED_LABEL])
+    return {"loss": torch.stack(losses).sum() / sum(map(len, hits)), "hits": torch.cat(hits)}
+
+
+def targets_of(labels: Tensor, shifted: bool) -> Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL) if shifted else labels
+
+
+def apply_chunked_loss(module: nn.Module, head_path: str, shifted: bool, kernel: Kernel) -> None:
+    """The loss is taken inside the head's forward, which is where FSDP has its weight whole."""
+    head: Any = module.get_submodule(head_path)
+    whole_forward = module.forward
+    passed: dict[str, Any] = {}
+
+    def head_forward(hidden: Tensor) -> Tensor:
+        passed["output"] = _head_and_loss(head, hidden, passed.pop("targets"), kernel)
+        return passed["output"]["loss"]
+
+    @wraps(whole_forward)
+    def forward(*, labels: Tensor, **inputs: Any) -> dict[str, Tensor]:
+        passed["targets"] = targets_of(labels, shifted)
+        whole_forward(**inputs)
+        return passed.pop("output")
+
+    head.forward, module.forward = head_forward, forward

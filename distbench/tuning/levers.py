@@ -1,0 +1,105 @@
+"""Decides which levers act on a workload. One that was asked for by name and cannot act is refused."""
+
+import os
+import platform
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+
+from torch import nn
+
+from distbench.config import LEVERS, Config
+from distbench.errors import BadInput
+from distbench.models.batches import Batches
+from distbench.runtime.precision import Precision
+from distbench.runtime.wrap import Layout, untied
+from distbench.tuning import shared_memory
+from distbench.tuning.ends import find_end, find_label_shift
+
+_PROBE_LENGTH = 8
+
+
+@dataclass(frozen=True)
+class Tuning:
+    levers: tuple[str, ...] = ()  # those that act
+    embedding: str | None = None  # paths
+    head: str | None = None
+    shifted_labels: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def find_tuning(
+    config: Config,
+    precision: Precision,
+    module: nn.Module,
+    spare: Callable[[], nn.Module],
+    layout: Layout,
+    batches: Batches,
+    local_size: int,
+) -> Tuning:
+    """`spare` builds another skeleton, which may be taken apart."""
+    if config.recipe == "stock":
+        return Tuning()
+    embedding = find_end(module, "get_input_embeddings", nn.Embedding)
+    head = find_end(module, "get_output_embeddings", nn.Linear)
+
+    @cache
+    def shift() -> bool | None:
+        length = config.seq_len if config.model.fixed_length else max(config.model.min_seq_len, _PROBE_LENGTH)
+        batch = batches.make(0, 0, 1, min(length, config.seq_len))
+        return find_label_shift(spare(), head, batch) if head and not batches.custom else None
+
+    levers: list[str] = []
+    training = (lambda: config.task == "train", "task=train")
+    fsdp2 = (lambda: config.parallel.name in ("fsdp", "hsdp"), "parallel=fsdp or hsdp")
+    on_cpu = (lambda: config.device == "cpu", "device=cpu")
+    plain_head = (lambda: shift() is not None, "a linear head whose loss is a plain cross-entropy")
+    needs: dict[str, list[tuple[Callable[[], object], str]]] = {
+        "chunked_loss": [
+            training,
+            (lambda: not precision.scales_loss, "bf16 or fp32: fp16's loss scale comes too late for it"),
+            plain_head,
+        ],
+        "compiled_loss": [
+            (lambda: "chunked_loss" in levers, "tuned.chunked_loss"),
+            (lambda: config.compile.name != "none", "a compile back end"),
+        ],
+        "fused_optimizer": [training],
+        "end_units": [
+            training,
+            fsdp2,
+            (lambda: config.model.wrap != "root", "another model.wrap than root"),
+            (lambda: untied(module, [embedding, head]), "an embedding or head that is not tied"),
+        ],
+        "keep_last_block": [
+            training,
+            fsdp2,
+            (lambda: config.parallel.reshard_after_forward, "parallel.reshard_after_forward"),
+            (lambda: set(layout.blocks[-1:]) & set(layout.units), "blocks that are units"),
+        ],
+        "keep_memory": [on_cpu, (lambda: platform.libc_ver()[0] == "glibc", "glibc")],
+        "shared_memory": [
+            on_cpu,
+            (lambda: config.parallel.name == "fsdp", "parallel=fsdp"),
+            (lambda: 1 < batches.world_size == local_size, "several ranks, all on one host"),
+            (lambda: local_size <= shared_memory.MOST_RANKS, f"at most {shared_memory.MOST_RANKS} ranks"),
+            (lambda: os.path.isdir(shared_memory.FOLDER), shared_memory.FOLDER),
+        ],
+    }
+    notes = []
+    for lever in LEVERS:
+        asked = getattr(config.tuned, lever)
+        if not (config.tuned.others if asked is None else asked):
+            continue
+        lack = next((need for need in needs[lever] if not need[0]()), None)
+        if lack is None:
+            levers.append(lever)
+        elif asked:
+            raise BadInput(f"tuned.{lever}=true needs {lack[1]}")
+        elif lack is plain_head:  # the one cause that the settings do not show
+            notes.append(f"tuned.{lever} is off, since it needs {lack[1]}")
+    if not levers:
+        raise BadInput(
+            "no lever of recipe=tuned acts on this run, so it would be the stock one; use recipe=stock"
+        )
+    return Tuning(tuple(levers), embedding, head, "chunked_loss" in levers and bool(shift()), tuple(notes))
