@@ -6,7 +6,7 @@ import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
@@ -21,6 +21,7 @@ from distbench.results.stats import speedup_interval
 HERE = Path(__file__).resolve().parent
 RANKS = 2
 WARMUP_STEPS = 3
+_ORDER = random.Random(0)
 _SHAPE = "model=llama device=cpu precision=fp32 batch_size=4 seq_len=256"
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 
@@ -72,6 +73,7 @@ def _started(command: list[str]) -> Iterator[Contender]:
         listener.listen()
         listener.settimeout(1)
         environment = {**os.environ, "CONTEST_SOCKET": f"{scratch}/socket", "OMP_NUM_THREADS": "1"}
+        environment["PYTHONPATH"] = str(HERE)
         with subprocess.Popen([*torchrun, *script], env=environment) as process:
             contender = Contender([])
             try:
@@ -97,12 +99,12 @@ def contest(commands: dict[str, list[str]]) -> Iterator[dict[str, Contender]]:
         yield {name: stack.enter_context(_started(command)) for name, command in commands.items()}
 
 
-def take_turns(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
-    """Milliseconds a step. Each round has another order."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
+def alternate(steps: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
+    """Each round has another order, which is the same in every rank."""
+    samples: dict[str, list[float]] = {name: [] for name in steps}
     for _ in range(rounds):
-        for name in random.sample(list(contenders), len(contenders)):
-            samples[name].append(contenders[name].ask("step"))
+        for name in _ORDER.sample(list(steps), len(steps)):
+            samples[name].append(steps[name]())
     return samples
 
 

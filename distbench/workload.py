@@ -56,7 +56,7 @@ def prepare(
     local_size: int,
     stands_for: torch.device | None = None,
 ) -> Workload:
-    """Needs no process group. Raises BadInput for whatever cannot work on `device`, or on what it stands for."""
+    """Needs no process group. Raises BadInput for what cannot work on `device`, or on what it stands for."""
     notes, target = [], stands_for or device
     if device.type == "mps" and config.parallel == ParallelConfig("fsdp"):
         notes.append("parallel=none stands in for fsdp: torch cannot shard on MPS, which has one device")

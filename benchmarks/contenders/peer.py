@@ -15,7 +15,8 @@ Loop = tuple[nn.Module, torch.optim.Optimizer, Callable[[torch.Tensor], None]]
 
 
 def sharded(model: LlamaForCausalLM, compiled: bool) -> Loop:
-    dist.init_process_group("gloo")
+    if not dist.is_initialized():
+        dist.init_process_group("gloo")
     for layer in model.model.layers:
         if compiled:
             layer.compile()
@@ -32,9 +33,10 @@ def accelerated(model: LlamaForCausalLM) -> Loop:
     return *accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-4)), accelerator.backward
 
 
-def main(loop: str, settings: str, rows: str, length: str) -> None:
+def make_step(loop: str, settings: dict, rows: int, length: int) -> Callable[[], float]:
+    """The step returns its milliseconds on this rank."""
     torch.manual_seed(0)
-    config = LlamaConfig(**json.loads(settings), use_cache=False)
+    config = LlamaConfig(**settings, use_cache=False)
     plain = LlamaForCausalLM(config)
     model, optimizer, backward = (
         accelerated(plain) if loop == "accelerate" else sharded(plain, compiled=loop == "compiled")
@@ -42,7 +44,7 @@ def main(loop: str, settings: str, rows: str, length: str) -> None:
     torch.manual_seed(1 + dist.get_rank())
 
     def run() -> float:
-        tokens = torch.randint(config.vocab_size, (int(rows), int(length)))
+        tokens = torch.randint(config.vocab_size, (rows, length))
 
         def step() -> None:
             backward(model(input_ids=tokens, labels=tokens).loss)
@@ -51,8 +53,9 @@ def main(loop: str, settings: str, rows: str, length: str) -> None:
 
         return timed(step)
 
-    serve({"step": run, "world_size": dist.get_world_size})
+    return run
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    name, *numbers = sys.argv[1:]
+    serve({"step": make_step(name, *map(json.loads, numbers)), "world_size": dist.get_world_size})

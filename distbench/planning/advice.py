@@ -76,8 +76,9 @@ def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
         for each in candidates[:_SHOWN_PLANS]
     ]
     note = (
-        f"Ranked from the plan alone, for {best.plan.world_size} x {best.plan.hardware['name']}: every figure is "
-        "an estimate, nothing was measured, and accuracy is unchecked. Estimates within 5% count as tied."
+        f"Ranked from the plan alone, for {best.plan.world_size} x {best.plan.hardware['name']}: "
+        "every figure is an estimate, nothing was measured, and accuracy is unchecked. "
+        "Estimates within 5% count as tied."
     )
     return Advice(False, ranking[0].command, "unchecked", ranking, notes=[note])
 

@@ -1,5 +1,6 @@
 """Makes the plan of one config."""
 
+import warnings
 from collections import Counter
 from dataclasses import asdict, replace
 from functools import reduce
@@ -36,7 +37,8 @@ def prepare_for(config: Config, hardware: Hardware, world_size: int) -> Workload
 def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool = False) -> Plan:
     workload = prepare_for(config, hardware, world_size)
     config = workload.config
-    with fake_ranks(world_size, min(world_size, hardware.gpus_per_node)) as ranks:
+    with fake_ranks(world_size, min(world_size, hardware.gpus_per_node)) as ranks, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")  # FSDP1 does
         try:
             trace = simulate(workload, ranks, whole)
         except BadInput:

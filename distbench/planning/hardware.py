@@ -44,7 +44,7 @@ class Hardware(Schema):
 
 
 def take_hardware(settings: Settings, config_dir: str | None) -> dict[str, Any]:
-    """Removes `hardware` and the keys below it from `settings`. The values have no name if none was chosen."""
+    """Removes `hardware` and the keys below it from `settings`. This machine's values have no name."""
     keys = [key for key in settings if key.lstrip("+").partition(".")[0] == "hardware"]
     typed = {key.lstrip("+"): settings.pop(key) for key in keys}
     name = typed.pop("hardware", "local")

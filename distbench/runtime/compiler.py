@@ -126,7 +126,7 @@ class Compiler:
     def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
         return torch.compile(function, backend=self._backend, dynamic=self.settings.dynamic)
 
-    def in_both_arms(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def by_arm(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function that lies outside the blocks, and is compiled in the compiled arm."""
         return self._switched(function, self.compile(function), function.__name__)
 

@@ -19,14 +19,14 @@ def tune_module(module: nn.Module, tuning: Tuning, compiler: Compiler) -> None:
     if "chunked_loss" in tuning.levers:
         kernel: Kernel = exponentiate
         if "compiled_loss" in tuning.levers:
-            kernel = compiler.in_both_arms(kernel)
+            kernel = compiler.by_arm(kernel)
         apply_chunked_loss(module, str(tuning.head), tuning.shifted_labels, kernel)
 
 
 def tune_units(module: Any, tuning: Tuning, layout: Layout, ranks: Ranks) -> None:
     """After FSDP2 has sharded the module."""
     if "end_units" in tuning.levers:
-        # The gradient of a look-up does not depend on the table, and a chunked head has its gradients already.
+        # A look-up's gradient does not depend on the table, and a chunked head has its gradients already.
         for path in (tuning.embedding, tuning.head if "chunked_loss" in tuning.levers else None):
             if path in layout.units:
                 module.get_submodule(path).set_unshard_in_backward(False)

@@ -1,0 +1,69 @@
+"""What benchmarks do inside ranks: whole runs, or single steps through the code that times them."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from distbench.benchmark import benchmark
+from distbench.compose import load_config
+from distbench.jobs.job import Job, first_record
+from distbench.measure.steps import Stepper
+from distbench.results import Result, load_result
+from distbench.runtime.compiler import Compiler
+from distbench.runtime.ranks import Ranks, join
+from distbench.tasks import make_task
+from distbench.workload import build_model, prepare
+
+
+def torchrun(size: int, *script: str) -> None:
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}"]
+    subprocess.run([*launcher, *script], check=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
+
+
+def cpu_ranks(size: int) -> Ranks:
+    """Starts the calling script again under torchrun, and returns only there."""
+    if "RANK" not in os.environ:
+        torchrun(size, *sys.argv)
+        sys.exit()
+    return join("cpu", 600)
+
+
+def make_stepper(overrides: Sequence[str], ranks: Ranks, compiler: Compiler) -> Stepper:
+    config = load_config(overrides)
+    workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
+    job = Job(first_record(config, overrides, ranks.world_size), Path(), ranks.rank)
+    job.close()  # so that it stores nothing
+    return Stepper(
+        make_task(build_model(workload, ranks, compiler), workload), workload, ranks, compiler, job
+    )
+
+
+def step_ms(stepper: Stepper) -> float:
+    """Of the compiled arm, if there is one."""
+    samples = stepper.time(stepper.workload.config.arms[-1], stepper.next_batches())
+    return max(sample.ms for sample in samples)
+
+
+def run_all(size: int, cases: Sequence[str]) -> list[Result]:
+    """One launch serves all cases. Each is a text of KEY=VALUE words."""
+    with tempfile.TemporaryDirectory() as scratch:
+        torchrun(size, __file__, scratch, *cases)
+        return [load_result(Path(scratch) / str(number)) for number in range(len(cases))]
+
+
+def _serve(scratch: str, *cases: str) -> None:
+    ranks = join("cpu", 600)
+    for number, case in enumerate(cases):
+        config, folder = load_config(case.split()), Path(scratch) / str(number)
+        folder.mkdir(exist_ok=True)
+        job = Job(first_record(config, case.split(), ranks.world_size), folder, ranks.rank)
+        benchmark(config, ranks, job)
+        job.save()
+        job.close()
+
+
+if __name__ == "__main__":
+    _serve(*sys.argv[1:])

@@ -1,0 +1,47 @@
+"""The tuned, compiled, sharded step against the peers, and against the machine's rate of matrix products.
+
+python benchmarks/peers.py [--launches 3] [--rounds 8] [WORKLOAD ...]
+"""
+
+import argparse
+import random
+from collections import defaultdict
+from functools import partial
+from statistics import median
+
+from contest import WORKLOADS, alternate, contest, ours, peer, ratio
+
+
+def compare(workload: list[str], launches: int, rounds: int) -> None:
+    commands = {
+        "tuned": ours(*workload, "recipe=tuned"),
+        "accelerate": peer("accelerate", workload),
+        "fully_shard": peer("compiled", workload),
+    }
+    samples, rates = defaultdict(list), []
+    for _ in range(launches):  # a process keeps its luck for life
+        with contest(dict(random.sample(list(commands.items()), len(commands)))) as contenders:
+            steps = {name: partial(contender.ask, "step") for name, contender in contenders.items()}
+            flops = contenders["tuned"].ask("flops")
+            for _ in range(rounds):
+                rates.append(contenders["tuned"].ask("peak"))
+                for name, taken in alternate(steps, 1).items():
+                    samples[name] += taken
+    tuned = median(samples["tuned"])
+    rate = median(rates)
+    print(f"  tuned: {tuned:,.0f} ms, {1000 * flops / tuned / rate:.1%} of {rate / 1e9:.0f} GFLOP/s")
+    for name in list(commands)[1:]:
+        print(
+            f"  {name}: {median(samples[name]):,.0f} ms, over tuned {ratio(samples[name], samples['tuned'])}"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("--launches", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=8)
+    options = parser.parse_args()
+    for chosen in options.workloads:
+        print(chosen, flush=True)
+        compare(WORKLOADS[chosen], options.launches, options.rounds)

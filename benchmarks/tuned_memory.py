@@ -1,0 +1,17 @@
+"""Peak memory of recipe=tuned over that of the stock eager arm.
+
+python benchmarks/tuned_memory.py
+"""
+
+from contest import RANKS, WORKLOADS
+from in_ranks import run_all
+
+if __name__ == "__main__":
+    for name, workload in WORKLOADS.items():
+        common = " ".join([*workload, "steps=1", "accuracy=false"])
+        stock, tuned = run_all(RANKS, [f"{common} compile=none", f"{common} recipe=tuned"])
+        base = stock.eager.peak_memory_bytes
+        print(f"{name}: stock eager {base / 2**20:.0f} MiB")
+        for arm, figures in tuned.arms().items():
+            peak = figures.peak_memory_bytes
+            print(f"  tuned {arm} {peak / 2**20:.0f} MiB, {peak / base:.3f} of it", flush=True)
