@@ -72,10 +72,11 @@ def test_eager_against_eager_has_a_memory_ratio_of_one(pair, parallel):
     assert result.compression_ratio == pytest.approx(1, abs=0.005)
 
 
-def test_peak_of_a_model_that_is_all_weights(single):
+@pytest.mark.parametrize("parallel", ["parallel=none", "parallel=ddp"])
+def test_peak_of_a_model_that_is_all_weights(single, parallel):
     """Weights and two moments stay; gradients and AdamW's temporaries for the largest tensor come on top."""
     sizes = ("model.config.width=256", "model.config.layers=8", "batch_size=1", "seq_len=1")
-    result = single.benchmark("model=toy", *sizes, "parallel=none", "compile=none", "accuracy=false")
+    result = single.benchmark("model=toy", *sizes, parallel, "compile=none", "accuracy=false")
     expected = 16 * result.model.parameters + 3 * 4 * 256 * 1024
     assert result.eager.peak_memory_bytes == pytest.approx(expected, rel=0.02)
 

@@ -19,6 +19,7 @@ from distbench.measure.tracing import quiet_profiler
 from distbench.results.record import Arm, RankFigures, Sharding
 from distbench.runtime.compiler import uses_cuda_graphs
 from distbench.runtime.parallel import local_bytes
+from distbench.tasks.train import Mark, unmarked
 
 _MOST_PROBES = 4
 _PAUSE_S = 0.01
@@ -36,10 +37,10 @@ def measure_memory(stepper: Stepper, name: str) -> Arm:
     """An arm with only its memory figures. Call it after warm-up, when the optimizer has its state."""
     device, batches = stepper.ranks.device, stepper.next_batches()
 
-    def step() -> None:
+    def step(mark: Mark = unmarked) -> None:
         stepper.job.step(name)
         with stepper.compiler.arm(name):
-            stepper.task.step(batches)
+            stepper.task.step(batches, mark)
 
     gc.collect()
     foreign = name == "compiled" and stepper.compiler.settings.name in FOREIGN
@@ -74,13 +75,22 @@ def sharding_ratio(stepper: Stepper, sharding: Sharding) -> float:
     return sum(held) / replicas / max(held)
 
 
-def _cpu_peak(step: Callable[[], None], stepper: Stepper) -> int:
+def _cpu_peak(step: Callable[[Mark], None], stepper: Stepper) -> int:
     """A free that the profiler misses can only raise the peak. It shows as bytes left over."""
-    peaks = []
+    model, peaks = stepper.task.model, []
+    buckets: set[int] = set()
+
+    @contextmanager
+    def find_buckets(part: str) -> Iterator[None]:
+        yield
+        if part == "backward" and isinstance(model, DistributedDataParallel):
+            buckets.update(p.grad.untyped_storage()._cdata for p in model.parameters() if p.grad is not None)
+
     for _ in range(_MOST_PROBES):
-        resident = resident_bytes() + _ddp_buckets(stepper.task.model)
+        storages = _resident_storages()
         with _gloo_lets_go_first():
-            rise, left_over = allocations(step)
+            rise, left_over = allocations(lambda: step(find_buckets))
+        resident = sum(size for key, size in storages.items() if key not in buckets) + _ddp_buckets(model)
         peaks.append(resident + rise)
         if not any(stepper.ranks.gather(left_over > _NEGLIGIBLE_SHARE * peaks[-1])):
             break
@@ -101,9 +111,9 @@ def _gloo_lets_go_first() -> Iterator[None]:
         yield
 
 
-def resident_bytes() -> int:
-    """All CPU tensors that Python holds, each storage once. A forgotten copy of the model would show."""
-    storages, opaque = {}, 0
+def _resident_storages() -> dict[int, int]:
+    """Bytes by storage of all CPU tensors that Python holds. A forgotten copy of the model would show."""
+    storages = {}
     for item in gc.get_objects():
         # By exact type: subclasses are fake tensors, or wrap plain ones that this loop also meets.
         if type(item) in (Tensor, nn.Parameter) and item.device.type == "cpu":
@@ -111,12 +121,12 @@ def resident_bytes() -> int:
                 storage = item.untyped_storage()
                 storages[storage._cdata] = storage.nbytes()
             elif item.is_mkldnn:  # the packed weights of compile.freezing
-                opaque += item.numel() * item.element_size()
-    return sum(storages.values()) + opaque
+                storages[id(item)] = item.numel() * item.element_size()
+    return storages
 
 
 def _ddp_buckets(model: nn.Module) -> int:
-    """They live in C++, out of the collector's sight, and hold one copy of the gradients."""
+    """They hold one copy of the gradients. They live in C++, so the collector sees them only at times."""
     if not isinstance(model, DistributedDataParallel):
         return 0
     return local_bytes(parameter for parameter in model.parameters() if parameter.requires_grad)
