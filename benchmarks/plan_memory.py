@@ -45,14 +45,15 @@ CASES = [
 
 def main(cases: list[str]) -> None:
     errors = []
-    for size in sorted({int(case.split()[0]) for case in cases}):
-        own = [case.partition(" ")[2] for case in cases if int(case.split()[0]) == size]
-        hardware = Hardware("cpu", "1TiB", device="cpu", gpus_per_node=size)
-        for case, result in zip(own, run_all(size, [f"{_COMMON} {case}" for case in own]), strict=True):
-            measured = result.eager.peak_memory_bytes
-            error = make_plan(load_config(result.arguments), hardware, size).peak_memory_bytes / measured - 1
-            errors.append(abs(error))
-            print(f"{error:+7.2%} of {measured / 2**20:8.1f} MiB  {size} {case}", flush=True)
+    for case in cases:
+        count, _, keys = case.partition(" ")
+        size = int(count)
+        [result] = run_all(size, [f"{_COMMON} {keys}"])  # alone, since FSDP1 never frees its model
+        plan = make_plan(load_config(result.arguments), Hardware("cpu", "1TiB", device="cpu"), size)
+        measured = result.eager.peak_memory_bytes
+        error = plan.peak_memory_bytes / measured - 1
+        errors.append(abs(error))
+        print(f"{error:+7.2%} of {measured / 2**20:8.1f} MiB  {case}", flush=True)
     within = sum(error <= 0.05 for error in errors)
     print(f"{within} of {len(errors)} within 5%; median error {median(errors):.2%}, worst {max(errors):.2%}")
 

@@ -69,7 +69,7 @@ def prepare(
     mesh_shape = parallel.mesh_shape(config, world_size, local_size, target)
     check_backend(config.compile, target, precision.name)
 
-    blueprint = find_blueprint(config.model)
+    blueprint = replace(find_blueprint(config.model), needs_values=stands_for is None)
     skeleton = build_skeleton(blueprint, config.seed, device)
     module = skeleton.module
     config = replace(config, model=with_known_quirks(config.model, module))

@@ -25,6 +25,12 @@ def test_main_job(gpus, model):
     assert 0 < result.compiled.profile.forward_ms < result.compiled.profile.step_ms
 
 
+@pytest.mark.parametrize(("model", "backend"), [("llama", "inductor"), ("t5", "none"), ("nanogpt", "none")])
+def test_tuned(gpus, model, backend):
+    result = gpus.benchmark(f"model={model}", f"compile={backend}", "recipe=tuned", "batch_size=20")
+    assert (result.status, result.levers[0]) == ("pass", "chunked_loss")
+
+
 @pytest.mark.parametrize("setting", ["parallel=fsdp1", "parallel=ddp", "precision=fp16", "precision=amp"])
 def test_matrix(gpus, setting):
     assert gpus.benchmark(setting).status == "pass"

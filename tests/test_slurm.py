@@ -24,7 +24,7 @@ from launches import (
 from slurm_cluster import two_nodes, why_unavailable
 
 from distbench import cli
-from distbench.jobs.submit import sbatch_file
+from distbench.jobs.sbatch import sbatch_file
 
 TESTS = Path(__file__).parent
 AWKWARD = 'a b "c" [d] $(touch ran) `touch ran` $$ $local_rank ; * é'
@@ -98,7 +98,14 @@ def requeued(cluster, folder):
     return launch
 
 
-SCENARIOS = (requeued, two_node_job, array, cancelled, second_node_dies)
+def tuning(cluster, folder):
+    fixed = ("checkpointing=none", "recipe=stock", "model.wrap=auto", "parallel.reshard_after_forward=true")
+    keys = ("model=toy", "compile=none", "wandb.mode=disabled", "batch_size=2", "output_dir=out", *fixed)
+    nodes = ("nodes=2", "gpus_per_node=0", "cpus_per_node=1")
+    return Launch(folder, *cluster.prefix, *DISTBENCH, "tune", *keys, *nodes).finish_alone()
+
+
+SCENARIOS = (tuning, requeued, two_node_job, array, cancelled, second_node_dies)
 
 
 @pytest.fixture(scope="module")
@@ -178,6 +185,18 @@ def test_a_requeued_job_resumes_and_never_repeats_a_finished_run(outcome, name):
     [attempt] = launch.out.glob("attempt-*.json")
     assert json.loads(attempt.read_text())["status"] == "killed"
     assert "not run again" in (launch.folder / f"slurm-{launch.job}.out").read_text()
+
+
+@pytest.mark.parametrize("name", ["tuning"])
+def test_tune_measures_and_checks_through_slurm(outcome, name):
+    launch = outcome(name)
+    assert launch.code == 0, launch.output
+    records = [read_record(path.parent) for path in launch.folder.glob("out/*/result.json")]
+    assert sorted((record["status"], record["environment"]["nodes"]) for record in records) == [
+        ("pass", 2),
+        ("unchecked", 2),
+    ]
+    assert launch.output.splitlines()[-1].startswith("distbench submit nodes=2 nproc=1 gpus_per_node=0 ")
 
 
 def test_a_dry_run_checks_gpu_settings_without_a_gpu_and_writes_nothing(tmp_path, monkeypatch, capsys):

@@ -23,6 +23,7 @@ class Blueprint:
     changes: list[str] = field(default_factory=list)
     checkpoint_files: list[Path] | None = None  # set for pretrained weights, and empty if not safetensors
     load_whole: Callable[[], nn.Module] | None = None  # the library's loader for those weights
+    needs_values: bool = True  # a plan needs only the shapes
 
 
 def find_blueprint(model: ModelConfig) -> Blueprint:

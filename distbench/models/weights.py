@@ -51,7 +51,7 @@ def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device) -> Ske
 
     try:
         module = construct(real=())
-        _check_meta_build(module)
+        _check_meta_build(module, blueprint.needs_values)
     except BadInput:
         raise
     except Exception as error:
@@ -60,6 +60,8 @@ def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device) -> Ske
         # If the fault is not the meta device's, this second build raises it again.
         whole = blueprint.load_whole() if blueprint.load_whole else construct(real=None)
         return _from_whole(whole, f"its constructor needs real weights ({first_line(error, 80)})")
+    if not blueprint.needs_values:
+        return Skeleton(module, module.get_parameter)
     if blueprint.load_whole:
         if stored := _from_checkpoint(module, blueprint):
             return Skeleton(module, stored)
@@ -109,9 +111,9 @@ def _construct(blueprint: Blueprint, real: Container[int] | None, device: torch.
         return blueprint.construct()
 
 
-def _check_meta_build(module: nn.Module) -> None:
+def _check_meta_build(module: nn.Module, needs_values: bool) -> None:
     for name, parameter in module.named_parameters():
-        if not hasattr(parameter, _ORDER):
+        if needs_values and not hasattr(parameter, _ORDER):
             raise ValueError(f"{name} is a copy of another parameter")
     for prefix, part in module.named_modules():
         for name, value in (*part.named_buffers(recurse=False), *vars(part).items()):

@@ -2,6 +2,8 @@
 
 import warnings
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import reduce
 from operator import or_
@@ -11,6 +13,7 @@ import torch
 from distbench.config import Config
 from distbench.errors import BadInput, first_line
 from distbench.planning.hardware import Hardware
+from distbench.planning.ledger import Ledger
 from distbench.planning.record import KINDS, Plan, Speed
 from distbench.planning.simulate import Trace, simulate
 from distbench.planning.speed import communicated, step_seconds
@@ -31,23 +34,31 @@ def prepare_for(config: Config, hardware: Hardware, world_size: int) -> Workload
         config = replace(config, precision="bf16")
     config = replace(config, model=replace(config.model, pretrained=False))  # values change no size
     local_size = min(world_size, hardware.gpus_per_node)
-    return prepare(config, _CPU, world_size, local_size, stands_for=torch.device(hardware.device))
+    with _explaining(f"model={config.model.name} does not load"):
+        return prepare(config, _CPU, world_size, local_size, stands_for=torch.device(hardware.device))
+
+
+@contextmanager
+def _explaining(failure: str) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # they are about fake tensors, or a real run repeats them
+            yield
+    except BadInput:
+        raise
+    except Exception as error:  # any model's code may need real values
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        raise BadInput(f"{failure}, so it cannot be planned: {cause}") from error
 
 
 def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool = False) -> Plan:
     workload = prepare_for(config, hardware, world_size)
     config = workload.config
-    with fake_ranks(world_size, min(world_size, hardware.gpus_per_node)) as ranks, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")  # FSDP1 does
-        try:
-            trace = simulate(workload, ranks, whole)
-        except BadInput:
-            raise
-        except Exception as error:  # any model's code may need real values
-            raise BadInput(
-                f"model={config.model.name} does not run on fake tensors, so it cannot be planned: "
-                f"{type(error).__name__}: {first_line(error)}"
-            ) from error
+    with (
+        fake_ranks(world_size, min(world_size, hardware.gpus_per_node)) as ranks,
+        _explaining(f"model={config.model.name} does not run on fake tensors"),
+    ):
+        trace = simulate(workload, ranks, whole)
     worst, usage = max(trace.items(), key=lambda entry: entry[1].peak.total())
     peak = usage.peak.total()
     streams: Counter[str] = reduce(or_, (usage.streams for usage in trace.values()))
@@ -82,8 +93,9 @@ def _speed(trace: Trace, workload: Workload, hardware: Hardware, world_size: int
     if config.task == "generate":
         tokens = config.batch_size * config.generate.num_return_sequences * config.generate.max_new_tokens
     else:
-        batch = workload.batches.make(0, 0) if workload.batches.custom else {}
-        tokens = config.grad_accum * (workload.batches.count_tokens(batch, config.seq_len) or 0)
+        with Ledger(gloo_buffers=False):  # so that a large batch takes no memory
+            batch = workload.batches.make(0, 0) if workload.batches.custom else {}
+            tokens = config.grad_accum * (workload.batches.count_tokens(batch, config.seq_len) or 0)
     if not seconds:
         return Speed(None, None)
     return Speed(1000 * seconds, world_size * tokens / seconds or None)

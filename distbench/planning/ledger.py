@@ -138,8 +138,6 @@ class Ledger(TorchDispatchMode):
         if needs_values and func == _aten.index.Tensor:
             args = (args[0], [each for index in args[1] for each in _as_positions(index)])
         with self.fake:
-            if func.overloadpacket.__name__ == "_grouped_mm":  # its fake insists on bf16, and it does not
-                return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs).to(args[0].dtype)
             output = func(*args, **kwargs)
         if all_real and all(_is_small(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor)):
             return func(*args, **kwargs)

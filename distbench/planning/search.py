@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from distbench.errors import BadInput
@@ -104,8 +104,30 @@ class Search:
         ]:
             expanded.add(due[0])
             batch, *family = due[0]
-            for number, axis in enumerate(self.axes[1:]):
-                for index in range(len(axis)):
-                    other = (*family[:number], index, *family[number + 1 :])
-                    if other not in settled:
-                        settled[other] = self._settle(batch, other)
+            changes = [(number, i) for number, axis in enumerate(self.axes[1:]) for i in range(len(axis))]
+            for other in (_changed(family, *change) for change in changes):
+                if other not in settled:
+                    settled[other] = self._settle(batch, other)
+            if (lean := self._make_room(batch + 1, tuple(family), changes)) and lean not in settled:
+                settled[lean] = self._settle(batch + 1, lean)
+
+    def _make_room(self, batch: int, family: Position, changes: list[tuple[int, int]]) -> Position | None:
+        """A larger batch may take several changes at once. Those that cost least for their bytes go first."""
+        base, prices = self.seen.get((batch, *family)), {}
+        if not isinstance(base, Candidate) or base.plan.fits:
+            return None
+        for change in changes:
+            found = self.seen.get((batch, *_changed(family, *change)))
+            if isinstance(found, Candidate):
+                saved = base.plan.peak_memory_bytes - found.plan.peak_memory_bytes
+                if saved > 0 and not found.plan.fits:
+                    prices[change] = (base.rate - found.rate) / saved
+        for change in sorted(prices, key=prices.__getitem__):
+            family = _changed(family, *change)
+            if (found := self._at((batch, *family))) and found.plan.fits:
+                return family
+        return None
+
+
+def _changed(family: Sequence[int], axis: int, index: int) -> Position:
+    return (*family[:axis], index, *family[axis + 1 :])

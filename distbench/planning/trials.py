@@ -81,7 +81,7 @@ def most_promising(candidates: Sequence[Candidate], trials: Sequence[Trial], cou
     left = [
         candidate for candidate in candidates if all(trial.candidate is not candidate for trial in trials)
     ]
-    chosen = []
+    chosen: list[Candidate] = []
     while left and len(chosen) < count:
         chosen.append(max(left, key=hope))
         left.remove(chosen[-1])

@@ -19,10 +19,21 @@ from distbench.runtime.ranks import Ranks
 __all__ = ["FakeTensor", "active_fake_mode", "fake_mode", "fake_ranks", "finished_collective"]
 
 
+class _Mode(FakeTensorMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # The experts' product takes any precision, but its fake insists on bf16.
+        if func is torch.ops.aten._grouped_mm.default and args[0].dtype != torch.bfloat16:
+            with self:
+                return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(
+                    args[0].dtype
+                )
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+
 def fake_mode() -> FakeTensorMode:
     """Its tensors mix with real ones, such as buffers and token ids."""
     logging.getLogger(FakeTensor.__module__).setLevel(logging.CRITICAL)  # it logs each error that it raises
-    return FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+    return _Mode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
 
 
 @contextmanager

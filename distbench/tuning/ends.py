@@ -46,9 +46,11 @@ def find_label_shift(spare: nn.Module, head_path: str, batch: Batch) -> bool | N
 
     head.forward = made_up
     try:
-        with torch.no_grad():
-            loss = loss_of(spare(**batch)).item()  # raises if any weight has a part in it
-        [logits] = given
+        with torch.enable_grad():
+            output = loss_of(spare(**batch))
+        if output.requires_grad:  # weights have another part in it, as in a router's auxiliary loss
+            return None
+        loss, [logits] = output.item(), given
         for shifted in (True, False):
             plain = F.cross_entropy(logits.flatten(0, 1), targets_of(batch["labels"], shifted).flatten())
             if abs(loss - plain.item()) <= 1e-6 * loss:

@@ -1,0 +1,169 @@
+"""`distbench plan`, against real runs and against arithmetic."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from ranks_pool import RanksPool, custom
+from test_hub import SMALL
+
+from distbench import cli
+from distbench.compose import choices, load_config, load_group
+from distbench.measure.flops import datasheet_flops
+from distbench.planning.estimate import make_plan
+from distbench.planning.hardware import Hardware, parse_hardware
+
+CPU = Hardware("cpu", "1GiB", device="cpu")
+H100 = parse_hardware(load_group("hardware", "h100") | {"name": "h100"})
+SHAPE = "size=tiny batch_size=8 seq_len=128"
+SAMPLE = [
+    f"model=llama {SHAPE} checkpointing=selective grad_accum=4",
+    f"model=t5 {SHAPE} checkpointing=full",
+    f"model=mixtral {SHAPE} optimizer=sgd",
+    "model=toy model.config.width=256 parallel=ddp",
+    f"model=nanogpt {SHAPE} recipe=tuned precision=bf16",  # last, since its window stays mapped
+]
+
+
+def plan(keys, hardware=H100, world_size=8, whole=False):
+    return make_plan(load_config(keys.split()), hardware, world_size, whole)
+
+
+@pytest.fixture
+def plan_json(capsys):
+    def run(*arguments):
+        assert cli.main(["plan", "--json", *arguments]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def fresh_pair():
+    """What earlier tests leave in a rank would count as its memory."""
+    with RanksPool(2) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("keys", SAMPLE)
+def test_memory_and_communication_are_those_of_a_real_run(fresh_pair, keys):
+    quick = ("size=full", "compile=none", "accuracy=false", "steps=1", "profile=true")
+    real = fresh_pair.benchmark(*quick, *keys.split())
+    planned = plan(f"{keys} compile=none", CPU, 2)
+    assert planned.peak_memory_bytes == pytest.approx(real.eager.peak_memory_bytes, rel=0.05)
+    assert planned.collective_bytes == real.eager.profile.collective_bytes
+    assert (planned.parameters, planned.levers) == (real.model.parameters, real.levers)
+
+
+def test_70b_on_512_gpus(plan_json):
+    found = plan_json("model=llama3_70b", "world_size=512", "hardware=h100", "checkpointing=full")
+    parameters, parts = 70_553_706_496, found["memory_breakdown"]
+    assert (found["parameters"], found["fits"], found["estimate"]) == (parameters, True, True)
+    assert parts["parameters"] == pytest.approx(4 * parameters / 512, rel=0.001)
+    assert parts["optimizer"] == pytest.approx(8 * parameters / 512, rel=0.001)
+    assert sum(parts.values()) == found["peak_memory_bytes"]
+    assert found["collective_bytes"]["reduce_scatter"] == pytest.approx(4 * parameters, rel=0.001)
+    # With the forward pass done twice, a token costs eight FLOPs a parameter before attention.
+    assert 0.4 < found["tokens_per_s"] / 512 * 8 * parameters / 989e12 < 0.65
+
+
+def test_two_small_depths_stand_for_the_whole_model():
+    keys = f"model=llama {SHAPE} model.config.num_hidden_layers=10"
+    short, whole = plan(keys), plan(keys, whole=True)
+    assert short.memory_breakdown == pytest.approx(whole.memory_breakdown, abs=1024)  # the mesh's own tensors
+    assert short.collective_bytes == whole.collective_bytes
+    assert short.step_ms == pytest.approx(whole.step_ms)
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2"])  # the latter's dropout makes the CPU store all scores
+def test_gpu_attention_holds_no_score_matrix(model):
+    positions = "n_positions" if model == "gpt2" else "max_position_embeddings"
+    keys = f"model={model} size=tiny model.config.{positions}=8192"
+    short, long = (plan(f"{keys} batch_size={8192 // n} seq_len={n}") for n in (512, 8192))
+    assert long.peak_memory_bytes == pytest.approx(short.peak_memory_bytes, rel=0.05)
+
+
+def test_generation_holds_its_cache_and_counts_every_pass():
+    keys = "model=llama size=tiny task=generate generate.max_new_tokens="
+    few, many = plan(f"{keys}10"), plan(f"{keys}1010")
+    cache = 1000 * 2 * 2 * 2 * 32 * 2  # tokens, rows, layers, keys and values, width, bytes
+    assert cache <= many.peak_memory_bytes - few.peak_memory_bytes < 3 * cache
+    assert many.collective_bytes["all_gather"] == pytest.approx(
+        101 * few.collective_bytes["all_gather"], rel=0.1
+    )
+
+
+def test_offloading_leaves_only_what_passes_through():
+    parts = plan("model=toy parallel.cpu_offload=true").memory_breakdown
+    assert (parts["parameters"], parts["optimizer"]) == (0, 0)
+    assert parts["communication"] > 0
+
+
+def test_hsdp_shards_within_a_node_and_reduces_across():
+    keys = "model=toy model.config.width=256"
+    hybrid, one_node = plan(f"{keys} parallel=hsdp", world_size=32), plan(keys)
+    assert hybrid.memory_breakdown["optimizer"] == one_node.memory_breakdown["optimizer"]
+    assert hybrid.collective_bytes["all_reduce"] == 4 * hybrid.parameters // 8
+
+
+def test_hub_model_tuned_needs_no_weights(plan_json, tmp_path):
+    transformers.AutoConfig.for_model(
+        "phi", **SMALL | {"vocab_size": 50_000, "intermediate_size": 64}
+    ).save_pretrained(tmp_path)
+    keys = ("model=hf", f"model.hub={tmp_path}", "batch_size=4", "seq_len=2048", "hardware=a100")
+    stock, tuned = plan_json(*keys), plan_json(*keys, "recipe=tuned")
+    assert tuned["peak_memory_bytes"] < 2 * 4 * 2048 * 50_000 < stock["peak_memory_bytes"] / 4
+
+
+def test_cloned_layers_are_planned_without_building_them_whole():
+    found = plan(" ".join(custom("cloned_layers")))
+    assert (found.notes, found.fits) == ([], True)
+
+
+def test_text_says_that_it_estimates_and_what_does_not_fit(capsys):
+    assert cli.main(["plan", "model=toy", "hardware=h100", "hardware.memory=1KiB"]) == 0
+    text = capsys.readouterr().out
+    for words in ("none is a measurement", "NO, ", "leaves out", "estimated speed, compiled"):
+        assert words in text
+
+
+def test_own_hardware_without_rates_gives_memory_and_no_speed(plan_json, tmp_path):
+    (tmp_path / "hardware").mkdir()
+    (tmp_path / "hardware" / "mine.yaml").write_bytes("\ufeffmemory: 24GB\r\nusable_memory: 0.5\r\n".encode())
+    found = plan_json("model=toy", "hardware=mine", "world_size=8", f"--config-dir={tmp_path}")
+    assert (found["usable_memory_bytes"], found["tokens_per_s"], found["fits"]) == (12 * 10**9, None, True)
+
+
+def test_slow_network_shows_only_between_nodes(plan_json):
+    def step_ms(*keys):
+        return plan_json("model=toy", "model.config.width=1024", "hardware=h100", *keys)["eager"]["step_ms"]
+
+    slow = "hardware.network_gb_per_s=0.01"
+    assert step_ms("world_size=8", slow) == step_ms("world_size=8")
+    assert step_ms("nodes=2", slow) > 10 * step_ms("nodes=2")
+
+
+@pytest.mark.parametrize("name", choices("hardware"))
+def test_hardware_has_the_peak_that_mfu_uses(name):
+    assert 1e12 * load_group("hardware", name)["half_tflops"] == datasheet_flops(name.upper(), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("hardware=h10", "h100"),
+        ("hardware=h100 hardware.memroy=1", "memory"),
+        ("hardware=h100 hardware.half_tflops=0", "half_tflops"),
+        ("hardware=h100 hardware.memory=lots", "lots"),
+        ("hardware=h100 world_size=12", "whole number of nodes"),
+        ("hardware=h100 world_size=0", "world_size"),
+        ("hardware=h100 world_size=8 nodes=2", "not 2 node(s) of 8"),
+        ("hardware=h100 device=cpu", "does not suit"),
+        ("hardware=h100 world_size=8 parallel=hsdp parallel.replicate=3", "replicate"),
+        (f"hardware=h100 {' '.join(custom('broken_constructor'))}", "cannot be planned"),
+    ],
+)
+def test_refusal(capsys, keys, message):
+    assert cli.main(["plan", "model=toy", *keys.split()]) == 2
+    assert message in capsys.readouterr().err
