@@ -7,8 +7,13 @@ import json
 import subprocess
 import sys
 
-# Their H100s have 96 GB and are capped at 500 W. Only the memory's size is told to the plan.
-KEYS = "model=llama3_8b batch_size=2 seq_len=8192 checkpointing=selective hardware=h100 hardware.memory=95GiB"
+KEYS = "model=llama3_8b batch_size=2 seq_len=8192 checkpointing=selective hardware=h100"
+# They state their card's memory bandwidth, and say that its peak lies between the SXM's and the NVL's.
+CARDS = {
+    "the usual H100 SXM": "",
+    "their bandwidth, the SXM's peak": "hardware.memory_gb_per_s=2400",
+    "their bandwidth, the NVL's peak": "hardware.memory_gb_per_s=2400 hardware.half_tflops=835",
+}
 # By GPUs: tokens/s a GPU, eager and compiled, and GiB reserved, eager.
 PUBLISHED = {8: (5762, 6667, 82.4), 128: (5605, 6514, 67.0)}
 
@@ -23,12 +28,16 @@ def show(label: str, planned: float, published: float) -> None:
 
 
 if __name__ == "__main__":
-    reserved = {}
-    for gpus, (eager, compiled, memory) in PUBLISHED.items():
-        found = plan(*KEYS.split(), f"world_size={gpus}", *sys.argv[1:])
-        reserved[gpus] = found["reserved_memory_bytes"] / 2**30
-        show(f"{gpus} GPUs, eager tokens/s a GPU", found["eager"]["tokens_per_s"] / gpus, eager)
-        show(f"{gpus} GPUs, compiled tokens/s a GPU", found["compiled"]["tokens_per_s"] / gpus, compiled)
-        show(f"{gpus} GPUs, reserved GiB", reserved[gpus], memory)
-        print("   ", {kind: round(size / 2**30, 1) for kind, size in found["memory_breakdown"].items()})
+    plans = {}
+    for card, rates in CARDS.items():
+        print(card)
+        for gpus, (*speeds, _) in PUBLISHED.items():
+            plans[gpus] = plan(*KEYS.split(), *rates.split(), f"world_size={gpus}")
+            for arm, published in zip(("eager", "compiled"), speeds, strict=True):
+                show(
+                    f"  {gpus} GPUs, {arm} tokens/s a GPU", plans[gpus][arm]["tokens_per_s"] / gpus, published
+                )
+    reserved = {gpus: found["reserved_memory_bytes"] / 2**30 for gpus, found in plans.items()}
+    for gpus, (*_, published) in PUBLISHED.items():
+        show(f"{gpus} GPUs, reserved GiB", reserved[gpus], published)
     show("GiB freed from 8 to 128 GPUs", reserved[8] - reserved[128], PUBLISHED[8][2] - PUBLISHED[128][2])

@@ -37,6 +37,7 @@ keys (the default comes first):
   compile.scope    block | model                          accuracy   true | false | only
   checkpointing    none | full | selective                profile    false | true
   data             synthetic | a text or JSON Lines file  wandb.mode auto | online | offline | disabled
+  recipe           stock | tuned
   compile=aoti|onnx (exported; infer and generate), generate.max_new_tokens, generate.num_beams, ...
   batch_size (a rank), seq_len, grad_accum, steps, warmup, seed, timeout, output_dir
 

@@ -10,12 +10,14 @@ import warnings
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from distbench.errors import BadInput, first_line, is_out_of_memory
 from distbench.models.blueprint import Blueprint
@@ -85,6 +87,19 @@ def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device) -> Ske
     return Skeleton(module, value_of)
 
 
+class _NoDrawsOnMeta(TorchFunctionMode):
+    """Drawing no numbers for a meta tensor is two thirds of the time that a constructor takes."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if (
+            getattr(func, "__name__", "") == "normal_"
+            and (tensor := (*args, kwargs.get("tensor"))[0]).is_meta
+        ):
+            return tensor
+        return func(*args, **kwargs)
+
+
 def _construct(blueprint: Blueprint, real: Container[int] | None, device: torch.device) -> nn.Module:
     """Runs the constructor. Parameters are numbered as they are made, and those not in `real` go to meta."""
     made = 0
@@ -106,7 +121,7 @@ def _construct(blueprint: Blueprint, real: Container[int] | None, device: torch.
         return parameter
 
     hook = register_module_parameter_registration_hook(divert)  # type: ignore[arg-type]
-    with hook, device, warnings.catch_warnings():
+    with hook, device, _NoDrawsOnMeta(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*meta parameter")  # load_state_dict in a constructor
         return blueprint.construct()
 

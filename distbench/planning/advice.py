@@ -11,7 +11,7 @@ from rich import box
 from rich.table import Table
 
 from distbench.jobs.grid import Settings
-from distbench.planning.search import Candidate
+from distbench.planning.search import NEGLIGIBLE, Candidate
 from distbench.planning.trials import Trial
 from distbench.results.secrets import redact
 from distbench.results.table import make_console, plain
@@ -58,7 +58,9 @@ def nothing_fits(leanest: Candidate, remedies: list[str]) -> Advice:
 
 
 def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
-    best = candidates[0]
+    # A plan's memory may be a little low, so room to spare is worth more than a negligible gain.
+    fastest = (each for each in candidates if each.rate >= (1 - NEGLIGIBLE) * candidates[0].rate)
+    best = min(fastest, key=lambda each: each.plan.peak_memory_bytes)
     if not best.rate:
         return Advice(
             measured=False, notes=["The hardware lacks a rate, so its plans have no time to rank by."]
@@ -73,12 +75,12 @@ def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
             0,
             shlex.join([*start, *_words(each.settings)]),
         )
-        for each in candidates[:_SHOWN_PLANS]
+        for each in [best, *(other for other in candidates if other is not best)][:_SHOWN_PLANS]
     ]
     note = (
         f"Ranked from the plan alone, for {best.plan.world_size} x {best.plan.hardware['name']}: "
         "every figure is an estimate, nothing was measured, and accuracy is unchecked. "
-        "Estimates within 5% count as tied."
+        "Estimates within 5% are tied, and of those within 2% of the fastest, the leanest wins."
     )
     return Advice(False, ranking[0].command, "unchecked", ranking, notes=[note])
 

@@ -20,6 +20,7 @@ from distbench.runtime.fake import FakeTensor, active_fake_mode, fake_mode, fini
 _aten = torch.ops.aten
 _MOST_REAL_ELEMENTS = 2**22
 _UNKNOWN_ANSWERS = {_aten._local_scalar_dense.default: 0, _aten.equal.default: False}
+_FREE = ("_unsafe_view", "all_gather_copy_in", "zeros_like")  # the last makes the optimizer's state, once
 _LOOK_UPS = ("embedding", "gather", "index", "index_select", "scatter_", "index_copy_")  # touch only a part
 
 
@@ -72,12 +73,22 @@ class Ledger(TorchDispatchMode):
         with mock.patch.object(UntypedStorage, "resize_", resize_and_note), self:
             yield
 
-    def hold(self, tensors: Iterable[Any], kind: str | None = None) -> None:
-        for tensor in tensors:
-            tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-            if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta:
-                holding = self._note(tensor.untyped_storage())
-                holding.kind = kind or holding.kind
+    def hold(self, tensors: Iterable[Any], kind: str | None = None) -> list[Holding]:
+        local = (tensor._local_tensor if isinstance(tensor, DTensor) else tensor for tensor in tensors)
+        holdings = [
+            self._note(tensor.untyped_storage())
+            for tensor in local
+            if isinstance(tensor, Tensor) and tensor.layout == torch.strided and not tensor.is_meta
+        ]
+        for holding in holdings:
+            holding.kind = kind or holding.kind
+        return holdings
+
+    def backdate(self, tensors: Iterable[Any]) -> None:
+        """What the first step leaves behind is there throughout every later one."""
+        lasting = {id(holding): holding for holding in self.hold(tensors)}
+        others = [change for change in self.record.changes if id(change[1]) not in lasting]
+        self.record.changes[:] = [*((None, holding, holding.size) for holding in lasting.values()), *others]
 
     def enter(self, stretch: Stretch | None) -> None:
         self.stretch = stretch
@@ -156,7 +167,7 @@ class Ledger(TorchDispatchMode):
         self, func: Any, args: Any, kwargs: Any, output: Any, inputs: list[Tensor], outputs: list[Tensor]
     ) -> None:
         name, work = func.overloadpacket.__name__, self.record.work[self.stretch]
-        if "empty" in name or name in ("_unsafe_view", "all_gather_copy_in") or not (inputs or outputs):
+        if "empty" in name or name in _FREE or not (inputs or outputs):
             return
         sizes = [_touched_bytes(tensor) for tensor in (*inputs, *outputs)]
         moved = sum(sizes) - (max(sizes) if name in _LOOK_UPS else 0)

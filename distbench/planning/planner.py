@@ -1,6 +1,8 @@
-"""Plans the candidates of `tune`, in a child process that is gone before anything is measured."""
+"""Plans the candidates of `tune`, in child processes that are gone before anything is measured."""
 
 import argparse
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from distbench.compose import load_group
@@ -9,10 +11,13 @@ from distbench.errors import BadInput
 from distbench.jobs.checker import Checker
 from distbench.jobs.grid import Settings
 from distbench.jobs.points import compose_points
+from distbench.jobs.processes import usable_cpus
 from distbench.jobs.progress import Progress
 from distbench.planning.hardware import Hardware, parse_hardware
 from distbench.planning.record import Plan
 from distbench.planning.request import Request
+
+_MOST_CHILDREN = 8  # each takes about 0.4 GiB
 
 
 class Planner:
@@ -26,7 +31,10 @@ class Planner:
     ) -> None:
         self.world_size, self._request, self._fixed = world_size, request, fixed
         self._options, self._limit = options, limit
-        self._checker, self._progress, self._count = Checker(options.config_dir), Progress(speaks=True), 0
+        self._progress, self._count = Progress(speaks=True), 0
+        self.threads = ThreadPoolExecutor(min(_MOST_CHILDREN, usable_cpus()))
+        self._checkers = [Checker(options.config_dir) for _ in range(_MOST_CHILDREN)]  # they start on demand
+        self._idle, self._lock, self._closed = list(self._checkers), threading.Lock(), False
 
     def __enter__(self) -> "Planner":
         self._progress.phase("planning candidates")
@@ -38,20 +46,31 @@ class Planner:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self.threads.shutdown(cancel_futures=True)
         self._progress.close()
-        self._checker.__exit__()
+        for checker in self._checkers:
+            checker.__exit__()
 
     def plan(self, settings: Settings, world_size: int | None = None) -> Plan:
-        [point] = compose_points([self._fixed | settings], self._options)
-        plan = self._checker.ask(_plan, point.config, self.hardware, world_size or self.world_size)
+        with self._lock:  # Hydra has global state
+            if self._closed:
+                raise KeyboardInterrupt
+            [point] = compose_points([self._fixed | settings], self._options)
+            checker = self._idle.pop()
+        try:
+            plan = checker.ask(_plan, point.config, self.hardware, world_size or self.world_size)
+        finally:
+            self._idle.append(checker)
         if plan is None:
             raise BadInput(f"model={point.config.model.name} cannot be planned; `distbench plan` shows why")
-        self._count += 1
-        self._progress.count(self._count)
+        with self._lock:
+            self._count += 1
+            self._progress.count(self._count)
         return plan
 
     def _find_hardware(self) -> Hardware:
-        hardware = self._checker.ask(_hardware, self._request.config, self._request, self.world_size)
+        hardware = self._idle[-1].ask(_hardware, self._request.config, self._request, self.world_size)
         if hardware is None:
             raise BadInput("torch cannot look at this machine; try `python -c 'import torch'`")
         if self._request.is_local and hardware.half_tflops is None:
@@ -72,6 +91,9 @@ def _hardware(_config: Config, request: Request, world_size: int) -> Hardware:
 
 
 def _plan(config: Config, hardware: Hardware, world_size: int) -> Plan:
+    import torch
+
     from distbench.planning.estimate import make_plan
 
+    torch.set_num_threads(1)  # the other cores are planning too
     return make_plan(config, hardware, world_size)

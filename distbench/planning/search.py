@@ -4,6 +4,8 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from distbench.errors import BadInput
 from distbench.jobs.grid import Settings
@@ -12,6 +14,7 @@ from distbench.planning.space import Axis
 
 Position = tuple[int, ...]  # an index on each axis
 MOST_PLANNED_WHOLE = 48  # a larger space is climbed instead
+NEGLIGIBLE = 0.02  # a difference between two estimates
 _BEAM = 2
 _LEAST_GAIN = 1.03  # for which a batch is worth enlarging
 
@@ -38,6 +41,7 @@ class Search:
     axes: list[Axis]
     plan_of: Callable[[Settings], Plan]
     longest_step_ms: float = math.inf  # a batch is not enlarged beyond it
+    map_each: Callable[..., Iterable[Any]] = map  # it may plan several families at once
     seen: dict[Position, Candidate | BadInput] = field(default_factory=dict)
 
     @property
@@ -47,13 +51,13 @@ class Search:
     def run(self) -> list[Candidate]:
         """All that were planned, best first. Raises BadInput if none can work."""
         if self.size <= MOST_PLANNED_WHOLE:
-            for family in itertools.product(*(range(len(axis)) for axis in self.axes[1:])):
-                self._all_batches(family)
+            families = itertools.product(*(range(len(axis)) for axis in self.axes[1:]))
+            list(self.map_each(self._all_batches, families))
         else:
             self._climb()
-        ranked = [self._at(position) for position in self._ranked(self.seen)]
+        ranked = [self._at(position) for position in self._ranked(sorted(self.seen))]
         if not ranked:
-            raise next(error for error in self.seen.values() if isinstance(error, BadInput))
+            raise next(error for _, error in sorted(self.seen.items()) if isinstance(error, BadInput))
         # Settings without an effect, such as resharding when the model is one unit, give the same plan.
         distinct: dict[object, Candidate] = {}
         for each in filter(None, ranked):
@@ -98,18 +102,30 @@ class Search:
     def _climb(self) -> None:
         """Changes one setting at a time, until the best families have no neighbour left to try."""
         start = (0,) * (len(self.axes) - 1)
-        settled, expanded = {start: self._settle(0, start)}, set()
+        settled = {start: self._settle(0, start)}
+        expanded: set[Position] = set()
         while due := [
-            p for p in self._ranked(settled.values())[:_BEAM] or [settled[start]] if p not in expanded
+            position
+            for position in self._ranked(settled.values())[:_BEAM] or [settled[start]]
+            if not any(self._alike(position, other) for other in expanded)
         ]:
             expanded.add(due[0])
             batch, *family = due[0]
             changes = [(number, i) for number, axis in enumerate(self.axes[1:]) for i in range(len(axis))]
-            for other in (_changed(family, *change) for change in changes):
-                if other not in settled:
-                    settled[other] = self._settle(batch, other)
+            others = sorted({_changed(family, *change) for change in changes} - settled.keys())
+            settled |= zip(others, self.map_each(partial(self._settle, batch), others), strict=True)
             if (lean := self._make_room(batch + 1, tuple(family), changes)) and lean not in settled:
                 settled[lean] = self._settle(batch + 1, lean)
+
+    def _alike(self, one: Position, other: Position) -> bool:
+        """Many settings change next to nothing, and wandering among them would take most of the time."""
+        first, second = self._at(one), self._at(other)
+        if not (first and second):
+            return one == other
+        if not math.isclose(first.merit[1], second.merit[1], rel_tol=NEGLIGIBLE):
+            return False
+        # As fast in less memory is a gain, which other settings may turn into speed.
+        return first.plan.peak_memory_bytes > (1 - NEGLIGIBLE) * second.plan.peak_memory_bytes
 
     def _make_room(self, batch: int, family: Position, changes: list[tuple[int, int]]) -> Position | None:
         """A larger batch may take several changes at once. Those that cost least for their bytes go first."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from distbench.config import CompileConfig
+from distbench.config import CompileConfig, Config
 from distbench.models.weights import Skeleton
 from distbench.planning.ledger import Ledger, Record, Stretch
 from distbench.planning.stand_ins import BucketedGradients, gpu_kernels, only_first_shards
@@ -22,7 +22,6 @@ from distbench.tasks.train import Training
 from distbench.tuning.shared_memory import WINDOW_BYTES
 from distbench.workload import Workload, assemble, make_skeleton
 
-MOST_ROUNDS = 3  # the first, one that stands for all in the middle, and the last
 _ENDS = 2  # blocks at each end of a stack, whose prefetching differs from the middle's
 _OUTSIDE = "outside"
 
@@ -41,6 +40,11 @@ Trace = dict[Stretch, Usage]
 
 class _Enough(Exception):
     """Ends a generation whose later passes would all be alike."""
+
+
+def most_rounds(config: Config) -> int:
+    """The first, one that stands for all that follow, and the last if that is unlike them."""
+    return 2 if config.task == "train" and config.parallel.sync_micro_steps else 3
 
 
 def simulate(workload: Workload, ranks: Ranks, whole: bool = False) -> Trace:
@@ -110,7 +114,7 @@ def _as_simulated(workload: Workload) -> Workload:
         config,
         compile=CompileConfig("none"),
         parallel=replace(parallel, name=name, cpu_offload=False),
-        grad_accum=min(config.grad_accum, MOST_ROUNDS),
+        grad_accum=min(config.grad_accum, most_rounds(config)),
     )
     levers = tuple(
         lever for lever in workload.tuning.levers if lever not in ("compiled_loss", "shared_memory")
@@ -157,21 +161,19 @@ def _step(task: Any, workload: Workload, ledger: Ledger) -> None:
     batches = workload.step_batches(0, 0)
     ledger.hold(tree_leaves(batches))
     rounds: Counter[str] = Counter()
-    counted = False
 
     @contextmanager
     def mark(phase: str) -> Iterator[None]:
         ledger.kind = "optimizer" if phase == "optimizer" else "activations"
         if phase == "optimizer":
             ledger.hold((weight.grad for weight in task.weights.values()), "gradients")
-        if counted:
-            ledger.enter(Stretch(rounds[phase], phase, _OUTSIDE))
-            rounds[phase] += 1
+        ledger.enter(Stretch(rounds[phase], phase, _OUTSIDE))
+        rounds[phase] += 1
         yield
 
     def next_pass(logits: Tensor) -> Tensor:
         rounds["forward"] += 1
-        if rounds["forward"] > MOST_ROUNDS:
+        if rounds["forward"] > most_rounds(workload.config):
             raise _Enough
         ledger.enter(Stretch(rounds["forward"] - 1, "forward", _OUTSIDE))
         return logits
@@ -182,9 +184,7 @@ def _step(task: Any, workload: Workload, ledger: Ledger) -> None:
         and not task.optimizer.defaults["fused"]
     ):
         task.optimizer.param_groups[0]["foreach"] = True  # as torch chooses on a GPU
-    if workload.config.task != "generate":
-        task.step(batches[:1], mark)  # the optimizer gets its state, and FSDP its buffers
-    counted, collecting = True, gc.isenabled()
+    collecting = gc.isenabled()
     gc.collect(0)
     gc.disable()  # as in a timed step
     try:
@@ -197,6 +197,8 @@ def _step(task: Any, workload: Workload, ledger: Ledger) -> None:
         ledger.enter(None)
         if collecting:
             gc.enable()
+    if isinstance(task, Training):
+        ledger.backdate(tree_leaves(list(task.optimizer.state.values())))
 
 
 def _summarise(record: Record, offloaded: bool) -> Trace:

@@ -37,7 +37,7 @@ def take_choices(settings: Settings, config_dir: str | None) -> Choices:
 def find_axes(
     config: Config, typed: Choices, world_size: int, node_size: int, global_batch: int | None
 ) -> list[Axis]:
-    """The first axis is the batch, smallest first. The others start with what a plain run would use."""
+    """The first axis is the batch, smallest first. The others start with the likeliest value."""
     strategies = _strategies(config, typed, world_size, node_size)
     shards = world_size > 1 and any(
         each.get("parallel", config.parallel.name) in SHARDED for each in strategies
@@ -45,7 +45,7 @@ def find_axes(
     usual = {
         "checkpointing": ["none", "selective", "full"] if config.task == "train" else [],
         "parallel.reshard_after_forward": ["true", "false"] if shards else [],
-        "recipe": ["stock", "tuned"],
+        "recipe": ["tuned", "stock"],
     }
     axes = [[{key: text} for text in typed.get(key, values)] for key, values in usual.items()]
     if "model.wrap" in typed:

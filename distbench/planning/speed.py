@@ -8,7 +8,7 @@ from distbench.config import Config
 from distbench.measure.counting import COLLECTIVES
 from distbench.planning.hardware import Hardware
 from distbench.planning.ledger import Stretch
-from distbench.planning.simulate import MOST_ROUNDS, Trace
+from distbench.planning.simulate import Trace, most_rounds
 from distbench.workload import Workload
 
 
@@ -25,7 +25,7 @@ def _rate(value: float | None, unit: float, efficiency: float) -> float:
 def repeats(stretch: Stretch, config: Config) -> int:
     """How many rounds of the real step this one stands for."""
     rounds = config.generate.max_new_tokens if config.task == "generate" else config.grad_accum
-    return max(1, rounds - MOST_ROUNDS + 1) if stretch.round == 1 else 1
+    return max(1, rounds - most_rounds(config) + 1) if stretch.round == 1 else 1
 
 
 def communicated(trace: Trace, config: Config) -> dict[str, int]:

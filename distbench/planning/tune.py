@@ -73,11 +73,11 @@ def main(arguments: Sequence[str]) -> int:
 
     with Planner(request, fixed, options, world_size, limits.memory) as planner:
         longest_ms = 1000 * limits.budget_s / limits.runs / _STEPS_A_RUN if measures else float("inf")
-        search = Search(axes, planner.plan, longest_ms)
+        search = Search(axes, planner.plan, longest_ms, planner.threads.map)
         planned = search.run()
         fitting = [candidate for candidate in planned if candidate.plan.fits]
         remedies = [] if fitting else find_remedies(planned[0], planner, limits.global_batch)
-    say(f"planned {len(search.seen)} of {search.size} candidates; {len(fitting)} differ and fit")
+    say(f"planned {len(search.seen)} of {search.size} candidates; {len(fitting)} distinct ones fit")
 
     launch = {"nproc": str(node_size)} | (
         {"nodes": str(world_size // node_size)} if slurm is not None else {}
