@@ -72,7 +72,9 @@ def main(arguments: Sequence[str]) -> int:
     axes = find_axes(request.config, typed, world_size, node_size, limits.global_batch)
 
     with Planner(request, fixed, options, world_size, limits.memory) as planner:
-        longest_ms = 1000 * limits.budget_s / limits.runs / _STEPS_A_RUN if measures else float("inf")
+        # At a fixed global batch, a larger batch makes no step longer.
+        bounded = measures and not limits.global_batch
+        longest_ms = 1000 * limits.budget_s / limits.runs / _STEPS_A_RUN if bounded else float("inf")
         search = Search(axes, planner.plan, longest_ms, planner.threads.map)
         planned = search.run()
         fitting = [candidate for candidate in planned if candidate.plan.fits]
