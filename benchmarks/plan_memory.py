@@ -4,6 +4,7 @@ python benchmarks/plan_memory.py ["RANKS KEY=VALUE ..." ...]
 """
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
 from in_ranks import run_all
@@ -11,6 +12,7 @@ from in_ranks import run_all
 from distbench.compose import load_config
 from distbench.planning.estimate import make_plan
 from distbench.planning.hardware import Hardware
+from distbench.results import Result
 
 _COMMON = "device=cpu compile=none accuracy=false steps=1 warmup=1"
 _DEEP = "size=tiny model.config.num_hidden_layers=12 model.config.hidden_size=128"
@@ -43,12 +45,16 @@ CASES = [
 ]
 
 
+def measure(case: str) -> Result:
+    """In a launch of its own, since FSDP1 never frees its model."""
+    size, _, keys = case.partition(" ")
+    return run_all(int(size), [f"{_COMMON} {keys}"])[0]
+
+
 def main(cases: list[str]) -> None:
     errors = []
-    for case in cases:
-        count, _, keys = case.partition(" ")
-        size = int(count)
-        [result] = run_all(size, [f"{_COMMON} {keys}"])  # alone, since FSDP1 never frees its model
+    for case, result in zip(cases, ThreadPoolExecutor(2).map(measure, cases), strict=True):
+        size = result.environment["world_size"]
         plan = make_plan(load_config(result.arguments), Hardware("cpu", "1TiB", device="cpu"), size)
         measured = result.eager.peak_memory_bytes
         error = plan.peak_memory_bytes / measured - 1

@@ -3,7 +3,7 @@
 import argparse
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from distbench.compose import load_group
 from distbench.config import Config
@@ -28,9 +28,10 @@ class Planner:
         options: argparse.Namespace,
         world_size: int,
         limit: int | None,
+        measures: bool,
     ) -> None:
         self.world_size, self._request, self._fixed = world_size, request, fixed
-        self._options, self._limit = options, limit
+        self._options, self._limit, self._measures = options, limit, measures
         self._progress, self._count = Progress(speaks=True), 0
         self.threads = ThreadPoolExecutor(min(_MOST_CHILDREN, usable_cpus()))
         self._checkers = [Checker(options.config_dir) for _ in range(_MOST_CHILDREN)]  # they start on demand
@@ -73,13 +74,9 @@ class Planner:
         hardware = self._idle[-1].ask(_hardware, self._request.config, self._request, self.world_size)
         if hardware is None:
             raise BadInput("torch cannot look at this machine; try `python -c 'import torch'`")
-        if self._request.is_local and hardware.half_tflops is None:
-            # The plan then only orders the candidates that are measured, and any GPU's rates do for that.
-            known = {
-                "name": hardware.name,
-                "memory": hardware.memory,
-                "gpus_per_node": hardware.gpus_per_node,
-            }
+        if self._measures:
+            # The plan then only orders the candidates, and any GPU's rates do for those that are unknown.
+            known = {key: value for key, value in asdict(hardware).items() if value is not None}
             hardware = parse_hardware(load_group("hardware", "a100") | known)
         if self._limit is None or self._limit > hardware.usable_bytes:
             return hardware

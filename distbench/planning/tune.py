@@ -71,7 +71,7 @@ def main(arguments: Sequence[str]) -> int:
     node_size = min(world_size, int(request.hardware.get("gpus_per_node", 8 if not measures else world_size)))
     axes = find_axes(request.config, typed, world_size, node_size, limits.global_batch)
 
-    with Planner(request, fixed, options, world_size, limits.memory) as planner:
+    with Planner(request, fixed, options, world_size, limits.memory, measures) as planner:
         # At a fixed global batch, a larger batch makes no step longer.
         bounded = measures and not limits.global_batch
         longest_ms = 1000 * limits.budget_s / limits.runs / _STEPS_A_RUN if bounded else float("inf")
