@@ -9,7 +9,7 @@ import sys
 import time
 
 if __name__ == "__main__":
-    for size in (8, 512, 16384, 8, 512, 16384):
+    for size in (8, 512, 16384):
         keys = ["model=llama3_70b", "hardware=h100", "checkpointing=full", f"world_size={size}"]
         start = time.perf_counter()
         process = subprocess.Popen(
