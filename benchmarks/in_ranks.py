@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from distbench.benchmark import benchmark
 from distbench.compose import load_config
 from distbench.jobs.job import Job, first_record
 from distbench.measure.steps import Stepper
@@ -18,9 +17,11 @@ from distbench.tasks import make_task
 from distbench.workload import build_model, prepare
 
 
-def torchrun(size: int, *script: str) -> None:
+def torchrun(size: int, *script: str, stdout: int | None = None) -> None:
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={size}"]
-    subprocess.run([*launcher, *script], check=True, env={**os.environ, "OMP_NUM_THREADS": "1"})
+    subprocess.run(
+        [*launcher, *script], check=True, stdout=stdout, env={**os.environ, "OMP_NUM_THREADS": "1"}
+    )
 
 
 def cpu_ranks(size: int) -> Ranks:
@@ -47,23 +48,9 @@ def step_ms(stepper: Stepper) -> float:
     return max(sample.ms for sample in samples)
 
 
-def run_all(size: int, cases: Sequence[str]) -> list[Result]:
-    """One launch serves all cases. Each is a text of KEY=VALUE words."""
+def run_once(size: int, overrides: Sequence[str]) -> Result:
+    """A launch of its own, as a user would make it, so that no earlier model counts as its memory."""
     with tempfile.TemporaryDirectory() as scratch:
-        torchrun(size, __file__, scratch, *cases)
-        return [load_result(Path(scratch) / str(number)) for number in range(len(cases))]
-
-
-def _serve(scratch: str, *cases: str) -> None:
-    ranks = join("cpu", 600)
-    for number, case in enumerate(cases):
-        config, folder = load_config(case.split()), Path(scratch) / str(number)
-        folder.mkdir(exist_ok=True)
-        job = Job(first_record(config, case.split(), ranks.world_size), folder, ranks.rank)
-        benchmark(config, ranks, job)
-        job.save()
-        job.close()
-
-
-if __name__ == "__main__":
-    _serve(*sys.argv[1:])
+        keys = [*overrides, "wandb.mode=disabled", f"output_dir={scratch}"]
+        torchrun(size, "-m", "distbench", *keys, stdout=subprocess.DEVNULL)
+        return load_result(scratch)

@@ -7,7 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from in_ranks import run_all
+from in_ranks import run_once
 
 from distbench.compose import load_config
 from distbench.planning.estimate import make_plan
@@ -46,9 +46,8 @@ CASES = [
 
 
 def measure(case: str) -> Result:
-    """In a launch of its own, since FSDP1 never frees its model."""
-    size, _, keys = case.partition(" ")
-    return run_all(int(size), [f"{_COMMON} {keys}"])[0]
+    size, *keys = case.split()
+    return run_once(int(size), [*_COMMON.split(), *keys])
 
 
 def main(cases: list[str]) -> None:

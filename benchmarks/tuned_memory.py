@@ -4,12 +4,12 @@ python benchmarks/tuned_memory.py
 """
 
 from contest import RANKS, WORKLOADS
-from in_ranks import run_all
+from in_ranks import run_once
 
 if __name__ == "__main__":
     for name, workload in WORKLOADS.items():
-        common = " ".join([*workload, "steps=1", "accuracy=false"])
-        [stock], [tuned] = (run_all(RANKS, [f"{common} {key}"]) for key in ("compile=none", "recipe=tuned"))
+        common = [*workload, "steps=1", "accuracy=false"]
+        stock, tuned = (run_once(RANKS, [*common, key]) for key in ("compile=none", "recipe=tuned"))
         base = stock.eager.peak_memory_bytes
         print(f"{name}: stock eager {base / 2**20:.0f} MiB")
         for arm, figures in tuned.arms().items():
