@@ -2,7 +2,7 @@
 
 python benchmarks/gpu.py [--out DIR] [KEY=VALUE ...]
 
-It takes every visible GPU. The keys go to each run, so `device=cpu size=tiny` tries the script without one.
+It takes every visible GPU. The keys go to each run and each plan.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import torch
 
 from distbench.errors import BadInput
 from distbench.results import load_result
+from distbench.results.record import GOOD_STATUSES
 
 LIMIT_S = 480
 TESTS_LIMIT_S = 180
@@ -59,7 +60,7 @@ def row(name: str, folder: Path) -> tuple[bool, str]:
         result = load_result(folder)
     except BadInput:
         return False, f"{name:<16} no result"
-    if result.status not in ("pass", "unchecked"):
+    if result.status not in GOOD_STATUSES:
         return False, f"{name:<16} {result.status}"
     eager, compiled = result.eager, result.compiled or result.eager
     sizes = (compiled.peak_memory_bytes, eager.peak_memory_bytes, planned_memory(folder.with_suffix(".json")))
