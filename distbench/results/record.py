@@ -38,6 +38,8 @@ class ModelFacts:
     architecture: str | None = None
     token_unit: str | None = None  # what tokens_per_step counts
     changes: list[str] = field(default_factory=list)  # how the model differs from what its library builds
+    idle_parameters: int | None = None  # those that no step reads, on any rank
+    idle_modules: list[str] = field(default_factory=list)  # the outermost paths that hold them
 
 
 @dataclass
@@ -181,6 +183,7 @@ class Result:
     config: dict[str, Any]
     environment: dict[str, Any] = field(default_factory=dict)
     model: ModelFacts
+    digests: dict[str, str] = field(default_factory=dict)  # of the data and of the model's source
     levers: list[str] = field(default_factory=list)  # those of recipe=tuned that acted
     sharding: Sharding | None = None
     compile: Compilation | None = None
