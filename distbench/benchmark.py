@@ -4,14 +4,14 @@ from dataclasses import asdict
 
 from torch import nn
 
+from distbench.accuracy.check import check_accuracy
+from distbench.accuracy.reference import switch_off_dropout
 from distbench.config import Config
 from distbench.jobs.job import Job
-from distbench.measure.accuracy import check_accuracy
 from distbench.measure.flops import StepCount, count_step, find_peak
 from distbench.measure.memory import measure_memory, sharding_ratio
 from distbench.measure.profile import profile_arms
 from distbench.measure.quality import evaluate
-from distbench.measure.reference import switch_off_dropout
 from distbench.measure.steps import Stepper
 from distbench.measure.timing import time_arms
 from distbench.models.weights import seed_everything

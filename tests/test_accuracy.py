@@ -9,9 +9,9 @@ import pytest
 import torch
 from ranks_pool import TINY, custom
 
+from distbench.accuracy import check as accuracy
+from distbench.accuracy.tolerance import deviation, judge
 from distbench.compose import load_config
-from distbench.measure import accuracy
-from distbench.measure.tolerance import deviation, judge
 from distbench.runtime.compiler import compiling
 from distbench.runtime.parallel import local
 from distbench.tasks.train import Training

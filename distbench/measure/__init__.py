@@ -1,1 +1,1 @@
-"""Time, memory, FLOPs and accuracy."""
+"""Time, memory, FLOPs and quality."""

@@ -7,11 +7,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from distbench.errors import first_line, is_out_of_memory
-from distbench.jobs.job import Job
-from distbench.measure import reference as plain
-from distbench.measure.reference import Tensors, Trial
-from distbench.measure.tolerance import (
+from distbench.accuracy import reference as plain
+from distbench.accuracy.reference import Tensors, Trial
+from distbench.accuracy.tolerance import (
     BLUNT_BASELINE_ERROR,
     Deviation,
     Finding,
@@ -21,6 +19,8 @@ from distbench.measure.tolerance import (
     judge_full_size_loss,
     judge_update,
 )
+from distbench.errors import first_line, is_out_of_memory
+from distbench.jobs.job import Job
 from distbench.results.record import Accuracy, Worst
 from distbench.runtime import parallel
 from distbench.runtime.compiler import Compiler

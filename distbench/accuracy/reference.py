@@ -11,8 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from distbench.accuracy.tolerance import Deviation, deviation
 from distbench.config import SHARDED
-from distbench.measure.tolerance import Deviation, deviation
 from distbench.models.batches import Batch
 from distbench.models.blueprint import loss_of
 from distbench.models.weights import seed_everything
