@@ -4,18 +4,19 @@ from dataclasses import asdict
 
 from torch import nn
 
-from distbench.accuracy.check import check_accuracy
+from distbench.accuracy.check import Check, check_against_reference, check_timed_model
 from distbench.accuracy.reference import switch_off_dropout
+from distbench.accuracy.trial import Harness
 from distbench.config import Config
 from distbench.jobs.job import Job
+from distbench.measure.extras import open_model, take_last_quality
 from distbench.measure.flops import StepCount, count_step, find_peak
 from distbench.measure.memory import measure_memory, sharding_ratio
 from distbench.measure.profile import profile_arms
-from distbench.measure.quality import evaluate
 from distbench.measure.steps import Stepper
 from distbench.measure.timing import time_arms
 from distbench.models.weights import seed_everything
-from distbench.results.record import Accuracy
+from distbench.runtime.attempts import Stranded
 from distbench.runtime.compiler import Compiler, compiling
 from distbench.runtime.environment import describe_environment
 from distbench.runtime.parallel import observe_sharding
@@ -23,7 +24,7 @@ from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import release_memory
 from distbench.tasks import make_task
 from distbench.tuning.apply import tuned_process
-from distbench.workload import Workload, build_model, prepare
+from distbench.workload import Workload, prepare
 
 
 def benchmark(config: Config, ranks: Ranks, job: Job) -> None:
@@ -38,36 +39,46 @@ def benchmark(config: Config, ranks: Ranks, job: Job) -> None:
     result.levers = list(workload.tuning.levers)
 
     with compiling(config.compile, len(workload.layout.blocks), config.model.eager_random) as compiler:
-        loss_scale = _measure(workload, ranks, compiler, job)
-        # The check comes last and builds its own models, so it can neither warm nor crowd the figures.
-        release_memory(ranks.device)
-        if config.accuracy:
-            job.phase("checking accuracy")
-            result.accuracy = check_accuracy(workload, ranks, compiler, job, loss_scale)
-        else:
-            result.accuracy = Accuracy("unchecked", notes=["accuracy=false"])
-    result.status = result.accuracy.status
+        try:
+            check = _use_timed_model(workload, ranks, compiler, job)
+            if config.accuracy:
+                check_against_reference(check)
+        except Stranded:  # the figures are taken, so the run ends with the verdict that it has so far
+            job.phase(job.phase_name, on_error=result.accuracy.status if result.accuracy else "unchecked")
+            raise
+    result.status = check.accuracy.status
 
 
-def _measure(workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -> float:
-    """Takes every figure of the live model, and returns the loss scale that it settled on."""
-    model = build_model(workload, ranks, compiler)
+def _use_timed_model(workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -> Check:
+    """Takes every figure. The check comes after them, so it can neither warm nor crowd them."""
+    model, workload = open_model(workload, ranks, compiler, job)
     with tuned_process(workload.tuning):  # only now, since building frees much that no step needs again
-        return _measure_model(model, workload, ranks, compiler, job)
+        loss_scale, steps_drawn = _measure(model, workload, ranks, compiler, job)
+    release_memory(ranks.device)  # the optimizer's
+    check = Check(workload, Harness(ranks, compiler, job), loss_scale)
+    job.result.accuracy = check.accuracy
+    if workload.config.accuracy:
+        job.phase("checking accuracy")
+    else:
+        check.accuracy.notes.append("accuracy=false")
+    if not workload.config.accuracy or check_timed_model(check, model, steps_drawn):
+        take_last_quality(model, workload, ranks, compiler, job)
+    return check
 
 
-def _measure_model(model: nn.Module, workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -> float:
+def _measure(
+    model: nn.Module, workload: Workload, ranks: Ranks, compiler: Compiler, job: Job
+) -> tuple[float, int]:
+    """Returns the loss scale that training settled on, and the number of steps whose batches it drew."""
     config, result = workload.config, job.result
     timed = config.accuracy != "only"
     result.sharding = observe_sharding(model, ranks)
     if not timed:
-        switch_off_dropout(model)  # so that the check can use the same graphs
+        switch_off_dropout(model)  # so that the reference can meet the same graphs
     stepper = Stepper(make_task(model, workload), workload, ranks, compiler, job)
     seed_everything(config.seed, ranks.rank, 0)
 
     # Eager goes first, so that nothing that compiling leaves resident counts against it.
-    job.phase("warming up")
-    result.quality.first_loss, _ = evaluate(stepper)
     stepper.warm_up("eager", config.warmup)
     result.sharding_ratio = sharding_ratio(stepper, result.sharding)
     # Before the memory probe, since DDP rebuilds its buckets in its second step.
@@ -80,15 +91,7 @@ def _measure_model(model: nn.Module, workload: Workload, ranks: Ranks, compiler:
         result.compiled = measure_memory(stepper, "compiled") if timed else None
     if timed:
         _time(stepper, counts)
-    job.step("eager")
-    result.quality.last_loss, result.quality.token_accuracy = evaluate(stepper)
-    if config.task == "generate" and config.model.pretrained:
-        from distbench.measure.generation import text_sample  # transformers takes seconds to import
-
-        job.step(config.arms[-1])
-        with compiler.arm(config.arms[-1]):
-            result.quality.sample = text_sample(model, workload, ranks.rank)
-    return stepper.task.loss_scale()
+    return stepper.task.loss_scale(), stepper.drawn
 
 
 def _time(stepper: Stepper, counts: dict[int, StepCount]) -> None:

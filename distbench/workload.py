@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from distbench.config import SHARDED, Config, ParallelConfig
 from distbench.errors import BadInput
-from distbench.models.batches import Batch, Batches, find_batches
+from distbench.models.batches import Batch, Batches, Labelling, find_batches
 from distbench.models.blueprint import Blueprint, find_blueprint, loss_of
 from distbench.models.quirks import with_known_quirks
 from distbench.models.weights import Skeleton, build_skeleton, filler
@@ -18,6 +18,7 @@ from distbench.results.record import ModelFacts
 from distbench.runtime import parallel
 from distbench.runtime.checkpointing import apply_checkpointing
 from distbench.runtime.compiler import Compiler, check_backend, keep_eager, resolve_settings
+from distbench.runtime.dtypes import dtype_changes
 from distbench.runtime.precision import Precision, cast, place, resolve_precision
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.wrap import Layout, find_layout, untied, with_units
@@ -37,6 +38,8 @@ class Workload:
     facts: ModelFacts
     notes: list[str]
     tuning: Tuning
+    shapes: dict[str, tuple[int, ...]]  # of the whole parameters
+    labelling: Labelling | None = None  # set from the live model, where the number of labels may vary
     generation_config: Any = None  # transformers' own, for task=generate
 
     def step_batches(self, step: int, rank: int, length: int | None = None) -> list[Batch]:
@@ -93,7 +96,10 @@ def prepare(
         token_unit="generated token, up to the end token"
         if config.task == "generate"
         else batches.token_unit,
-        changes=_changes(blueprint, module, config),
+        changes=[
+            *_changes(blueprint, module, config),
+            *dtype_changes(module, precision, config.parallel.name),
+        ],
     )
     if config.task == "train" and not facts.trainable_parameters:
         raise BadInput(f"model={config.model.name} has no parameters to train")
@@ -104,8 +110,9 @@ def prepare(
     if config.parallel.name in SHARDED:
         notes += layout.notes
     notes += [*skeleton.notes, *batches.notes, *tuning.notes]
+    shapes = {name: tuple(p.shape) or (1,) for name, p in module.named_parameters(remove_duplicate=False)}
     workload = Workload(
-        config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes, tuning
+        config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes, tuning, shapes
     )
     if config.task != "generate":
         return workload
@@ -167,10 +174,16 @@ def assemble(
 
 
 def build_plain(
-    workload: Workload, device: torch.device, convert: Callable[[Tensor], Tensor], depth: int | None = None
+    workload: Workload,
+    device: torch.device,
+    convert: Callable[[Tensor], Tensor],
+    depth: int | None = None,
+    weights: dict[str, Tensor] | None = None,
 ) -> nn.Module:
-    """The same weights with nothing applied: whole, eager, and passed through `convert`."""
+    """The same weights, or those given, with nothing applied: whole, eager, and passed through `convert`."""
     skeleton, _ = make_skeleton(workload, depth)
+    if weights:
+        skeleton = replace(skeleton, value_of=weights.__getitem__)
     filler(skeleton, device, convert)("")
     _allow_generation(skeleton.module, workload.config)
     return skeleton.module
@@ -184,6 +197,8 @@ def _allow_generation(module: nn.Module, config: Config) -> None:
 
 
 def count_parameters(workload: Workload, depth: int | None) -> int:
+    if depth is None and workload.facts.parameters:
+        return workload.facts.parameters
     return sum(parameter.numel() for parameter in make_skeleton(workload, depth)[0].module.parameters())
 
 

@@ -115,6 +115,14 @@ def only_integers():
     return Argmax()
 
 
+def no_tensors():
+    class Mute(Net):
+        def forward(self, x):
+            return {"rows": len(self.hidden(x))}
+
+    return Mute()
+
+
 def with_graph_break():
     class Broken(Layer):
         def forward(self, x):

@@ -10,6 +10,7 @@ import torch
 from ranks_pool import TINY, custom
 
 from distbench.accuracy import check as accuracy
+from distbench.accuracy import trial
 from distbench.accuracy.tolerance import deviation, judge
 from distbench.compose import load_config
 from distbench.runtime.compiler import compiling
@@ -23,7 +24,7 @@ DOWN = "model.layers.0.mlp.down_proj.weight"
 
 
 def check(ranks, variants, plant=None):
-    """One verdict for each list of overrides. They share their compiled graphs."""
+    """The reference's verdict for each list of overrides. They share their compiled graphs."""
     verdicts = []
     configs = [load_config([*TINY, *overrides]) for overrides in variants]
     with compiling(configs[0].compile, blocks=8) as compiler, ExitStack() as stack:
@@ -32,7 +33,9 @@ def check(ranks, variants, plant=None):
         for config in configs:
             workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
             job = SimpleNamespace(step=lambda arm: None)
-            verdicts.append(accuracy.check_accuracy(workload, ranks, compiler, job, 1024.0))
+            under_way = accuracy.Check(workload, trial.Harness(ranks, compiler, job), 1024.0)
+            accuracy.check_against_reference(under_way)
+            verdicts.append(under_way.accuracy)
     return verdicts
 
 
@@ -42,7 +45,7 @@ def after_building(change):
         change(model)
         return model
 
-    return mock.patch.object(accuracy, "build_model", build)
+    return mock.patch.object(trial, "build_model", build)
 
 
 def on_gradient(name, change):
@@ -119,11 +122,11 @@ def test_clean_model_passes_for_20_seeds(pair, precision):
     ("plant", "stage", "tensor", "failed"),
     [
         (summed, "sharding", "gradient of", 21),
-        (zeroed, "sharding", f"gradient of {SMALL}", 1),
-        (flipped, "sharding", f"gradient of {NORM}", 1),
-        (one_percent, "sharding", f"gradient of {DOWN}", 1),
-        (not_a_number, "sharding", f"gradient of {DOWN}", 2),
-        (stale_optimizer, "sharding", f"updated {NORM}", 1),
+        (zeroed, "step", f"gradient of {SMALL}", 1),
+        (flipped, "step", f"gradient of {NORM}", 1),
+        (one_percent, "step", f"gradient of {DOWN}", 1),
+        (not_a_number, "step", f"gradient of {DOWN}", 2),
+        (stale_optimizer, "optimizer", f"updated {NORM}", 1),
         (miscompiled, "compiling", "gradient of", None),
     ],
 )
@@ -146,18 +149,21 @@ def test_miscompiled_inference_is_caught(pair):
 
 def test_twin_is_checked_when_the_reference_does_not_fit(pair):
     deep = ["model.config.num_hidden_layers=8", "compile=eager"]
-    reduced, hopeless = pair.call(
-        check, [[*deep, "reference_memory=8MiB"], [*deep, "reference_memory=1KiB"]]
-    )[0]
-    assert (reduced.status, reduced.scope, reduced.tensors) == ("pass", "reduced", 44)
+    reduced, hopeless = (
+        pair.benchmark(*deep, f"reference_memory={size}").accuracy for size in ("8MiB", "1KiB")
+    )
+    assert (reduced.status, reduced.scope, reduced.tensors) == ("pass", "reduced", 43)
     assert "2 layer(s)" in reduced.notes[0]
+    # The loss, the logits and the gradients of all eight layers.
+    assert reduced.timed_tensors == hopeless.timed_tensors == 2 + 3 + 8 * 9
+    assert reduced.not_checked[0].startswith("the full size against fp64")
     assert (hopeless.status, hopeless.scope, hopeless.tensors) == ("unchecked", None, None)
 
 
-def test_fault_beyond_the_twin_shows_in_the_full_size_loss(pair):
+def test_fault_beyond_the_twin_shows_on_the_timed_graphs(pair):
     result = pair.benchmark(*custom("wrong_in_last_block"), "reference_memory=200KiB")
     assert (result.status, result.accuracy.scope) == ("fail_accuracy", "reduced")
-    assert (result.accuracy.worst.tensor, result.accuracy.stage) == ("loss at full size", "compiling")
+    assert (result.accuracy.worst.against, result.accuracy.stage) == ("eager on the timed model", "compiling")
 
 
 @pytest.mark.parametrize(
@@ -181,7 +187,7 @@ def test_no_check_is_no_pass(pair):
 
 
 def test_empty_comparison_fails(pair):
-    result = pair.benchmark(*custom("only_integers"), "task=infer", "compile=none")
+    result = pair.benchmark(*custom("no_tensors"), "task=infer", "compile=none")
     assert (result.status, result.accuracy.tensors) == ("fail_accuracy", 0)
 
 

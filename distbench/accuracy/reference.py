@@ -1,42 +1,58 @@
-"""The unsharded eager model: in fp64 as the reference, and at the run's precision as the baseline."""
+"""The unsharded eager model: in fp64 as the reference, and at the run's precision as the baseline.
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+Nothing here communicates but `mean_over_ranks`, so all else may fail on some ranks alone.
+"""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from functools import partial, wraps
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
-from distbench.accuracy.tolerance import Deviation, deviation
+from distbench.accuracy.float64 import TooLarge, in_float64, widened
+from distbench.accuracy.observe import Leader, infer, sketch_outputs
+from distbench.accuracy.shards import add_over_ranks
+from distbench.accuracy.sketch import as_real, sketch, sketch_part
+from distbench.accuracy.state import restore_state, save_state, sketch_state
+from distbench.accuracy.tolerance import Sketches, deviations, kind_of
 from distbench.config import SHARDED
 from distbench.models.batches import Batch
 from distbench.models.blueprint import loss_of
 from distbench.models.weights import seed_everything
-from distbench.runtime.precision import cast, place
+from distbench.runtime.precision import cast, map_tensors
 from distbench.runtime.ranks import Ranks
-from distbench.tasks.infer import Inference, without_labels
+from distbench.tasks.infer import without_labels
+from distbench.tasks.labels import CrossEntropies
 from distbench.workload import Workload, build_plain, count_parameters
 
-Tensors = dict[str, Tensor]
 _RANDOM_SETTINGS = ("drop", "jitter")
-
-
-class TooLarge(MemoryError):
-    """The reference would need more than its share of memory."""
+# Bytes a parameter in training.
+_MOVED_BYTES = 4  # the whole weights after a step
+_REFERENCE_BYTES = _MOVED_BYTES + 2 * 8  # its weights and gradients
+_ARM_BYTES = 7 * 4  # weights, their copy, gradients, two moments, a temporary, and DDP's buckets
 
 
 @dataclass(frozen=True)
 class Trial:
-    """What the check runs: the workload itself, or a smaller twin of it."""
+    """What the reference is run on: the workload itself, or a smaller twin of it."""
 
     workload: Workload
     depth: int | None
     loss_scale: float
+    memory: int  # that it may use on each rank
     in_eval_mode: bool = False
+    weights: dict[str, Tensor] | None = None  # in place of the initial ones
+    state: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Reference:
+    sketches: Sketches
+    tokens: list[float]  # that the loss of each micro-batch averages over
+    leader: Leader
 
 
 def switch_off_dropout(model: nn.Module) -> bool:
@@ -58,100 +74,66 @@ def steady(model: nn.Module, trial: Trial) -> bool:
     return switch_off_dropout(model)
 
 
-def output_tensors(output: Any, name: str = "output") -> Tensors:
-    """The tensors in a model's output, however nested."""
-    if isinstance(output, Tensor):
-        return {name: output.detach()} if output.is_floating_point() and output.numel() else {}
-    if not isinstance(output, Mapping | list | tuple):
-        return {}
-    found: Tensors = {}
-    for key, value in output.items() if isinstance(output, Mapping) else enumerate(output):
-        found |= output_tensors(value, "loss" if (name, key) == ("output", "loss") else f"{name} {key}")
-    return found
-
-
-class _StayInFloat64(TorchFunctionMode):
-    """Models widen norms, softmax and the loss with .float(), which here would narrow them."""
-
-    def __init__(self, precision: torch.dtype) -> None:
-        super().__init__()
-        self.precision = precision
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            return torch.float64 if value is torch.float32 else value
-
-        if func is Tensor.view:  # it reinterprets bits
-            return func(*args, **(kwargs or {}))
-        if func in (torch.rand, torch.randn, torch.rand_like, torch.randn_like):
-            # One seed gives other numbers in fp64, so draw as the arms do.
-            own = args[0].dtype if args and isinstance(args[0], Tensor) else torch.float32
-            asked = (kwargs or {}).get("dtype") or own
-            dtype = self.precision if asked == torch.float64 else asked
-            return func(*args, **{**(kwargs or {}), "dtype": dtype}).double()
-        func = Tensor.double if func is Tensor.float else func
-        return func(*map(widen, args), **{key: widen(value) for key, value in (kwargs or {}).items()})
-
-
-@contextmanager
-def _float64(precision: torch.dtype, most_saved_bytes: int) -> Iterator[None]:
-    """Also gives up before activations pass a limit: on a CPU, the kernel would kill the process."""
-    seen: set[int] = set()
-    saved = 0
-
-    def count(tensor: Tensor) -> Tensor:
-        nonlocal saved
-        base = tensor if tensor._base is None else tensor._base
-        if not isinstance(base, nn.Parameter) and base.data_ptr() not in seen:
-            seen.add(base.data_ptr())
-            saved += base.nbytes
-        if saved > most_saved_bytes:
-            raise TooLarge
-        return tensor.detach()
-
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with (
-            _StayInFloat64(precision),
-            torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
-        ):
-            yield
-    finally:
-        torch.set_default_dtype(default)
-
-
-def run_reference(trial: Trial, rank: int, memory: int) -> Tensors:
-    """This rank's part of the reference. It does not communicate, so it may fail on some ranks alone."""
+def fits(trial: Trial) -> bool:
+    """Whether the parameters of the trial's largest stage fit. Activations are counted as they come."""
     workload = trial.workload
-    device = torch.device("cpu") if workload.device.type == "mps" else workload.device  # MPS has no fp64
-    parameters = count_parameters(workload, trial.depth)
-    # The larger of two stages: the reference with its gradients, and those gradients beside the
-    # sharded model, its optimizer and a copy of its weights.
     shards = workload.mesh_shape[-1] if workload.config.parallel.name in SHARDED else 1
-    if parameters * (max(16, 8 + 20 / shards) if workload.config.task == "train" else 8) > memory:
+    each = max(_REFERENCE_BYTES, _MOVED_BYTES + _ARM_BYTES / shards) if workload.config.task == "train" else 8
+    return each * count_parameters(workload, trial.depth) <= trial.memory
+
+
+def run_reference(trial: Trial, rank: int) -> Reference:
+    """Runs this rank's rows. The loss and the gradients are sums over their tokens."""
+    workload, task = trial.workload, trial.workload.config.task
+    device = torch.device("cpu") if workload.device.type == "mps" else workload.device  # MPS has no fp64
+    if not fits(trial):
         raise TooLarge
 
-    def convert(value: Tensor) -> Tensor:
+    def exact(value: Tensor) -> Tensor:
         # Rounded first, so that the reference is exact arithmetic on the very numbers that the arms get.
-        return cast(cast(value, workload.precision.weights), torch.float64)
+        return widened(value.to(workload.precision.weights) if value.is_floating_point() else value)
 
-    model = build_plain(workload, device, convert, trial.depth).double()
+    model = _build(trial, device, exact)
+    for part in model.modules():
+        for key, buffer in part.named_buffers(recurse=False):
+            setattr(part, key, widened(buffer))
+    _load_state(model, trial, device, widened)
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")  # type: ignore[operator]  # grouped_mm has no fp64
-    steady(model, trial)
-    batches = place(workload.step_batches(0, rank), device, torch.float64)
+    batches = map_tensors(workload.step_batches(0, rank), lambda value: widened(value.to(device)))
     # Backward needs about as much again as forward saved.
-    most_saved = (memory - 16 * parameters) // 2
-    context = partial(_float64, workload.precision.products, most_saved)
-    if workload.config.task == "generate":
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    most_saved = (trial.memory - parameters * (_REFERENCE_BYTES if task == "train" else 8)) // 2
+    context = partial(in_float64, workload.precision.products, most_saved)
+    state, leader, tokens = save_state(model), Leader(), []
+    if task == "generate":
         from distbench.models.decoding import encoder_paths
 
         # Around the model alone: the search must draw and round as it does for the arms.
         for part in map(model.get_submodule, ["", *encoder_paths(model)]):
             part.forward = _unless_generating(part.forward, context)
-        return infer_outputs(model, workload, batches[0], plain=True, reference=None)
-    return _run(model, batches, trial, context, loss_scale=1.0)
+        found = infer(model, workload, batches[0], leader, plain=True)
+    elif task == "infer":
+        with torch.no_grad(), context():
+            found = sketch_outputs(model(**without_labels(batches[0], workload)))
+    else:
+        losses = []
+        for batch in batches:
+            with context(), CrossEntropies() as seen:
+                loss = loss_of(model(**batch))
+            tokens.append(_tokens(batch, seen, workload))
+            losses.append(_backward(loss, tokens[-1], 1.0))
+        found = _sketch_step(model, losses, 1.0)
+    return Reference(found | sketch_state(model, state), tokens, leader)
+
+
+def _tokens(batch: Batch, seen: CrossEntropies, workload: Workload) -> float:
+    """How many labels the loss averaged over. The run counts them in the batch, and this in the loss."""
+    if workload.batches.custom and not workload.labelling:  # no labels, or a loss that is their sum
+        return 1.0
+    if len(seen.calls) == 1 and seen.calls[0].reduction == "mean":
+        return seen.calls[0].targets
+    return float(workload.labelling.count(batch)) if workload.labelling else 1.0
 
 
 def _unless_generating(forward: Callable[..., Any], context: Callable[[], Any]) -> Callable[..., Any]:
@@ -163,21 +145,10 @@ def _unless_generating(forward: Callable[..., Any], context: Callable[[], Any]) 
     return wrapped
 
 
-def infer_outputs(
-    model: nn.Module, workload: Workload, batch: Batch, plain: bool, reference: Tensors | None
-) -> Tensors:
-    """What the check compares for the tasks that do not train."""
-    if workload.config.task == "infer":
-        return output_tensors(Inference(model, workload).outputs(batch))
-    from distbench.measure.generation import logits_by_step  # transformers takes seconds to import
-
-    return logits_by_step(model, workload, batch, plain, reference)
-
-
 def run_baseline(
-    trial: Trial, ranks: Ranks, reference: Tensors, nudge: float = 0.0, nudge_seed: int = 0
-) -> dict[str, Deviation]:
-    """The error of plain eager code. `nudge` moves each weight by that share, at random."""
+    trial: Trial, rank: int, shares: list[float], leader: Leader, nudge: float = 0.0, nudge_seed: int = 0
+) -> Sketches:
+    """Runs plain eager code. `nudge` moves each weight by that part of itself, at random."""
     workload = trial.workload
     generator = torch.Generator(workload.device).manual_seed(nudge_seed)
 
@@ -187,18 +158,19 @@ def run_baseline(
             return value * (1 + nudge * torch.empty_like(value).normal_(generator=generator))
         return value
 
-    model = build_plain(workload, workload.device, convert, trial.depth)
-    steady(model, trial)
-    batches = workload.step_batches(0, ranks.rank)
+    model = _build(trial, workload.device, convert)
+    _load_state(model, trial, workload.device, lambda value: value)
+    state, batches = save_state(model), workload.step_batches(0, rank)
     if workload.config.task == "train":
-        found = _run(
-            model, batches, trial, partial(workload.precision.autocast, workload.device), trial.loss_scale
-        )
+        losses = []
+        for batch, share in zip(batches, shares, strict=True):
+            with workload.precision.autocast(workload.device):
+                loss = loss_of(model(**batch))
+            losses.append(_backward(loss, share, trial.loss_scale))
+        found = _sketch_step(model, losses, trial.loss_scale)
     else:
-        found = infer_outputs(model, workload, batches[0], plain=True, reference=reference)
-    del model
-    average_gradients(found, ranks)
-    return {name: deviation(found[name], exact) for name, exact in reference.items()}
+        found = infer(model, workload, batches[0], leader, plain=True)
+    return found | sketch_state(model, state)
 
 
 def build_baseline(trial: Trial) -> nn.Module:
@@ -213,46 +185,60 @@ def find_randomness(trial: Trial, rank: int) -> tuple[bool, bool]:
     workload = trial.workload
     model = build_baseline(trial)
     had_dropout = steady(model, trial)
-    batch = workload.step_batches(0, rank)[0]
+    state, batch = save_state(model), workload.step_batches(0, rank)[0]
     runs = []
     for attempt in range(2):
+        restore_state(model, state)
         seed_everything(workload.config.seed, rank, attempt)
         with (
             torch.set_grad_enabled(workload.config.task == "train"),
             workload.precision.autocast(workload.device),
         ):
-            runs.append(output_tensors(model(**batch)))
-    # Not bit for bit: atomic additions on a GPU come in any order.
-    limit = 4 * torch.finfo(workload.precision.products).eps
-    gaps = [deviation(runs[1][name].cpu(), first.cpu()) for name, first in runs[0].items()]
-    return had_dropout, any(gap.error > limit * gap.size for gap in gaps)
+            runs.append(sketch_outputs(model(**batch)))
+    return had_dropout, differ(runs[0], runs[1], workload.precision.products)
 
 
-def _run(
-    model: nn.Module, batches: list[Batch], trial: Trial, context: Callable[[], Any], loss_scale: float
-) -> Tensors:
-    if trial.workload.config.task != "train":
-        with torch.no_grad(), context():
-            return output_tensors(model(**without_labels(batches[0], trial.workload)))
-    losses = []
-    for batch in batches:
-        with context():
-            loss = loss_of(model(**batch)) / len(batches)
-        (loss * loss_scale).backward()
-        losses.append(loss.detach())
-    found = {"loss": torch.stack(losses).sum()}
+def differ(first: Sketches, second: Sketches, dtype: torch.dtype) -> bool:
+    """Whether two passes gave other outputs. Not bit for bit: atomic additions on a GPU come in any order."""
+    gaps = [gap for name, gap in deviations(second, first).items() if kind_of(name) in ("loss", "output")]
+    return any(gap.error > 4 * torch.finfo(dtype).eps * gap.size for gap in gaps)
+
+
+def mean_over_ranks(sketches: Sketches, ranks: Ranks, divisor: float) -> Sketches:
+    """Makes the gradients those of all ranks' rows, by a plain sum that shares nothing with FSDP."""
+    gradients = {name: each for name, each in sketches.items() if kind_of(name) == "gradient"}
+    if not gradients:
+        return sketches
+    if ranks.world_size > 1:
+        gradients = add_over_ranks(gradients, torch.device("cpu"), ranks.control)
+    means = {name: each.scaled(1 / divisor / ranks.world_size) for name, each in gradients.items()}
+    return sketches | means | {"loss": sketches["loss"].scaled(1 / divisor)}
+
+
+def _build(trial: Trial, device: torch.device, convert: Callable[[Tensor], Tensor]) -> nn.Module:
+    model = build_plain(trial.workload, device, convert, trial.depth, trial.weights)
+    steady(model, trial)
+    return model
+
+
+def _load_state(model: nn.Module, trial: Trial, device: torch.device, convert: Callable[[Any], Any]) -> None:
+    for name, value in trial.state.items():
+        path, _, key = name.rpartition(".")
+        own = value.to(device, copy=True) if isinstance(value, Tensor) else value
+        setattr(model.get_submodule(path), key, convert(own))
+
+
+def _backward(loss: Tensor, weight: float, loss_scale: float) -> float:
+    if not weight:  # no labels, and so a mean of nothing
+        return 0.0
+    (loss * (weight * loss_scale)).backward()
+    return loss.item() * weight
+
+
+def _sketch_step(model: nn.Module, losses: list[float], loss_scale: float) -> Sketches:
+    found = {"loss": sketch(torch.tensor(sum(losses), dtype=torch.float64))}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            wide = torch.promote_types(gradient.dtype, torch.float32)
-            found[f"gradient of {name}"] = gradient.to_dense().to(wide).div_(loss_scale).contiguous()
-            parameter.grad = None
+            shape = tuple(as_real(parameter).shape)
+            found[f"gradient of {name}"] = sketch_part(parameter.grad, shape).scaled(1 / loss_scale)
     return found
-
-
-def average_gradients(tensors: Tensors, ranks: Ranks) -> None:
-    """Makes them the gradients of all ranks' batches, by a plain sum that shares nothing with FSDP."""
-    for name, tensor in tensors.items():
-        if name.startswith("gradient") and ranks.world_size > 1:
-            dist.all_reduce(tensor)
-            tensor /= ranks.world_size

@@ -1,11 +1,15 @@
-"""When a tensor is close enough to its fp64 reference. docs/method.md gives the reasons."""
+"""When a tensor is close enough to the one that it is held against. docs/method.md gives the reasons."""
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median
 
 import torch
 from torch import Tensor
+
+from distbench.accuracy.sketch import Sketch
 
 NOISE_MULTIPLE = 3.0
 # Relative to the tensor's own size, by the dtype of the matrix products.
@@ -13,17 +17,25 @@ FLOORS = {torch.float32: 2.0**-16, torch.float16: 2.0**-11, torch.bfloat16: 2.0*
 BLUNT_BASELINE_ERROR = 0.25  # from here on, the allowance nears the size of the tensor itself
 _FEW_ELEMENTS = 16  # below this, the baseline may be nearly exact by luck
 _FEW_ELEMENTS_FLOORS = 4
+_RANDOM_SIZE_FLOOR = 0.05
 _CHUNK_ELEMENTS = 2**20
+
+Sketches = dict[str, Sketch]  # by name, whose first word is the kind: see `kind_of`
 
 
 @dataclass(frozen=True)
 class Deviation:
-    """How a tensor differs from its reference. All three are root mean squares."""
+    """How a tensor differs from its reference. All are root mean squares."""
 
     size: float  # of the reference
     error: float  # of the difference
     along: float  # of the part of the difference that is a multiple of the reference
     elements: int
+    growth: float = 0.0  # how far the two sizes are apart
+
+
+Deviations = dict[str, Deviation]
+_MISSING = Deviation(0.0, math.inf, math.inf, 0, math.inf)
 
 
 @dataclass(frozen=True)
@@ -41,64 +53,98 @@ class Finding:
         return self.error / self.allowance if self.allowance else (math.inf if self.error else 0.0)
 
 
-def deviation(actual: Tensor, reference: Tensor) -> Deviation:
+def failures(findings: list[Finding]) -> set[str]:
+    return {finding.tensor for finding in findings if finding.excess > 1}
+
+
+def kind_of(name: str) -> str:
+    """One of loss, output, logits, gradient, updated, state and integer."""
+    return name.partition(" ")[0]
+
+
+def is_exact(name: str) -> bool:
+    """State and integers either match or jump, so their errors say nothing about their neighbours'."""
+    return kind_of(name) in ("state", "integer")
+
+
+def deviation(actual: Tensor, reference: Tensor, elements: int | None = None) -> Deviation:
+    """`elements` is the size of the whole tensors, if these are their sketches."""
     if actual.shape != reference.shape:
-        return Deviation(0.0, math.inf, math.inf, reference.numel())
-    sums = torch.zeros(3, dtype=torch.float64, device=reference.device)
+        return _MISSING
+    sums = torch.zeros(4, dtype=torch.float64, device=reference.device)
     chunks = (tensor.detach().flatten().split(_CHUNK_ELEMENTS) for tensor in (actual, reference))
     for found, exact in zip(*chunks, strict=True):
-        exact = exact.double()
-        difference = found.to(exact.device).double() - exact
-        sums += torch.stack([exact @ exact, difference @ difference, difference @ exact])
-    square, squared_error, product = (sums / max(1, reference.numel())).tolist()
+        found, exact = found.to(exact.device).double(), exact.double()
+        difference = found - exact
+        sums += torch.stack([exact @ exact, difference @ difference, difference @ exact, found @ found])
+    square, squared_error, product, own_square = (sums / max(1, elements or reference.numel())).tolist()
     size = math.sqrt(square)
-    return Deviation(size, math.sqrt(squared_error), abs(product) / size if size else 0.0, reference.numel())
+    along = abs(product) / size if size else 0.0
+    return Deviation(
+        size, math.sqrt(squared_error), along, reference.numel(), abs(math.sqrt(own_square) - size)
+    )
+
+
+def deviations(found: Sketches, reference: Sketches) -> Deviations:
+    """Those of the reference's tensors, apart from state that rested in both."""
+    differences = {}
+    for name, exact in reference.items():
+        own = found.get(name)
+        if exact.resting and (own is None or own.resting):
+            continue
+        alike = own is not None and (own.shape, own.infinities) == (exact.shape, exact.infinities)
+        differences[name] = (
+            deviation(own.values, exact.values, math.prod(exact.shape)) if own and alike else _MISSING
+        )
+    return differences
 
 
 def judge(
-    found: dict[str, Deviation], baselines: list[dict[str, Deviation]], dtype: torch.dtype
+    found: Deviations, baselines: Sequence[Deviations], dtype: torch.dtype, by_size: bool = False
 ) -> list[Finding]:
-    """One finding for each tensor of the baseline: the nearer of its two measures to failing."""
-    noise = {name: max((run[name] for run in baselines), key=lambda d: d.error) for name in baselines[0]}
-    resolved = [d for name, d in noise.items() if d.error < d.size and not name.startswith("loss")]
-    usual_error = median(d.error / d.size for d in resolved) if resolved else 0.0
-    usual_size = median(d.size for d in resolved) if resolved else 0.0
-    missing = Deviation(0.0, math.inf, math.inf, 0)
-    return [
-        _judge_one(name, found.get(name, missing), base, FLOORS[dtype], usual_error, usual_size)
-        for name, base in noise.items()
-    ]
+    """Gives one finding for each tensor of the baseline: the nearest of its measures to failing.
+
+    `by_size` also compares the sizes, which is the sharpest test of arms that drew other dropout masks.
+    """
+    groups: dict[str, Deviations] = defaultdict(dict)
+    for name in dict.fromkeys([*baselines[0], *found]):
+        seen = [run[name] for run in baselines if name in run]
+        # State that only the judged arm moved has no noise.
+        base = max(seen, key=lambda d: d.error) if seen else Deviation(found[name].size, 0.0, 0.0, 1)
+        groups[name if is_exact(name) else str(kind_of(name) == "gradient")][name] = base
+    findings = []
+    for noise in groups.values():
+        resolved = [d for name, d in noise.items() if d.error < d.size and kind_of(name) != "loss"]
+        usual_error = median(d.error / d.size for d in resolved) if resolved else 0.0
+        usual_size = median(d.size for d in resolved) if resolved else 0.0
+        for name, base in noise.items():
+            own = found.get(name, _MISSING)
+            floor = FLOORS[torch.float32 if kind_of(name) == "integer" else dtype]
+            measures = _measures(name, own, base, floor, usual_error, usual_size)
+            if by_size:
+                spread = max((run[name].growth for run in baselines if name in run), default=0.0)
+                allowance = NOISE_MULTIPLE * spread + _RANDOM_SIZE_FLOOR * base.size + floor * usual_size
+                measures.append(Finding(name, "size", own.growth, allowance))
+            findings.append(max(measures, key=lambda finding: finding.excess))
+    return findings
 
 
-def baseline_error(baseline: dict[str, Deviation]) -> float | None:
-    """The median relative error of plain eager code, which says how sharp the check is."""
-    shares = [d.error / d.size for d in baseline.values() if d.size]
+def typical_error(baseline: Deviations) -> float | None:
+    """The median relative error of a baseline, which says how sharp the check is."""
+    shares = [d.error / d.size for name, d in baseline.items() if d.size and not is_exact(name)]
     return median(shares) if shares else None
 
 
-def _judge_one(
+def _measures(
     name: str, found: Deviation, base: Deviation, floor: float, usual_error: float, usual_size: float
-) -> Finding:
+) -> list[Finding]:
     if base.error >= base.size:
         # Zero in theory, as a key bias's gradient is: only rounding is left, on the scale of its neighbours.
-        return Finding(name, "error", found.error, NOISE_MULTIPLE * base.error + floor * usual_size)
+        return [Finding(name, "error", found.error, NOISE_MULTIPLE * base.error + floor * usual_size)]
     if base.elements < _FEW_ELEMENTS:
         floor *= _FEW_ELEMENTS_FLOORS
-    noise = base.error if name.startswith("loss") else max(base.error, usual_error * base.size)
+    noise = base.error if kind_of(name) == "loss" else max(base.error, usual_error * base.size)
     whole = Finding(name, "error", found.error, NOISE_MULTIPLE * noise + floor * base.size)
     # Rounding scatters in all directions and a wrong factor lies in one, so that one gets less room.
     scatter = noise * max(0.5, 2 * NOISE_MULTIPLE / math.sqrt(base.elements))
-    scale = Finding(name, "scale", found.along, base.along + scatter + floor * base.size)
-    return max(whole, scale, key=lambda finding: finding.excess)
-
-
-def judge_full_size_loss(compiled: float, eager: float, dtype: torch.dtype) -> Finding:
-    allowance = _FEW_ELEMENTS_FLOORS * FLOORS[dtype] * abs(eager)
-    return Finding("loss at full size", "error", abs(compiled - eager), allowance)
-
-
-def judge_update(name: str, after: Tensor, expected: Tensor, before: Tensor) -> Finding:
-    """The update is a few operations on each element, so fp32's own rounding bounds the error."""
-    found, update = deviation(after, expected), deviation(before, expected).error
-    rounding = NOISE_MULTIPLE * torch.finfo(torch.float32).eps / 2 * found.size
-    return Finding(name, "error", found.error, rounding + FLOORS[torch.float32] * update)
+    return [whole, Finding(name, "scale", found.along, base.along + scatter + floor * base.size)]

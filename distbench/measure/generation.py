@@ -1,5 +1,6 @@
 """Generation as the accuracy check and the reader see it: logits step by step, tokens and text."""
 
+import torch
 from torch import Tensor, nn
 
 from distbench.errors import BadInput
@@ -12,21 +13,23 @@ _PROMPT_TOKENS_SHOWN = 16
 
 
 def logits_by_step(
-    model: nn.Module, workload: Workload, batch: Batch, plain: bool, leader: dict[str, Tensor] | None
+    model: nn.Module, workload: Workload, batch: Batch, plain: bool, leader: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """The logits of each pass.
 
     The search is handed the leader's logits in place of the model's own. It then makes the leader's
     every choice, be it greedy, sampled or among beams, so all models are compared on the same prefixes.
+    An empty leader is filled with this model's logits.
     """
-    found: dict[str, Tensor] = {}
+    leads = not leader
+    found = leader if leads else {}
 
     def follow(logits: Tensor) -> Tensor:
         name = f"logits of token {len(found) + 1}"
-        if leader is not None and name not in leader:  # this rank has ended, and only keeps others company
+        if not leads and name not in leader:  # this rank has ended, and only keeps others company
             return logits
-        found[name] = logits.clone()
-        return (logits if leader is None else leader[name]).float().to(logits.device)
+        found[name] = logits.to("cpu", copy=True)  # those of all tokens may not fit on the device
+        return leader[name].to(logits.device, torch.float32, copy=True)
 
     Generation(model, workload, plain).generate(batch, follow)
     return found

@@ -39,6 +39,25 @@ class Draw:
         return torch.randn(self.rows, *shape, generator=self.generator)
 
 
+@dataclass(frozen=True)
+class Labelling:
+    """Which of a batch's labels its loss averages over."""
+
+    shifted: bool = False  # the loss predicts the next token, so it never reads the first label of a row
+    ignored: int = IGNORED_LABEL  # as is every negative label
+
+    @property
+    def stand_in(self) -> int:
+        """A label that counts."""
+        return int(self.ignored == 0)
+
+    def counts(self, labels: Tensor) -> Tensor:
+        return (labels >= 0) & (labels != self.ignored)
+
+    def count(self, batch: Batch) -> Tensor:
+        return self.counts(batch["labels"][..., int(self.shifted) :]).sum()
+
+
 def _causal(draw: Draw) -> Batch:
     tokens = draw.tokens(draw.length)
     return {"input_ids": tokens, "labels": tokens}
@@ -117,6 +136,12 @@ class Batches:
     @property
     def token_unit(self) -> str:
         return "position that is not padding" if self.custom else _KINDS[str(self.kind)][1]
+
+    @property
+    def vocabulary(self) -> int | None:
+        """The logits of each token, if the batches are distbench's own and their rows are independent."""
+        predicts_tokens = not self.custom and self.kind in (*TEXT_KINDS, "speech_seq2seq")
+        return _text_config(self.model).vocab_size if predicts_tokens else None
 
     def make(self, index: int, rank: int, rows: int | None = None, length: int | None = None) -> Batch:
         """The batch of micro-step `index` for `rank`, on the CPU."""

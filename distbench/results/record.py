@@ -20,6 +20,7 @@ Status = Literal[
     "running",
 ]
 GOOD_STATUSES = ("pass", "unchecked")
+Stage = Literal["sharding", "compiling", "checkpointing", "recipe", "optimizer", "step"]
 
 
 @dataclass
@@ -129,6 +130,7 @@ class Worst:
     measure: str
     error: float | None  # None if it is not finite
     allowance: float | None
+    against: str | None = None  # what the tensor was held against
 
 
 @dataclass
@@ -137,11 +139,15 @@ class Accuracy:
     scope: Literal["full", "reduced"] | None = None
     tensors: int | None = None
     worst: Worst | None = None
-    stage: Literal["sharding", "compiling"] | None = None
+    stage: Stage | None = None
     failed_tensors: int | None = None
     baseline_error: float | None = None
     tokens_matching: int | None = None
     tokens_compared: int | None = None
+    timed_tensors: int | None = None  # compared between the arms, on the timed graphs
+    timed_noise: float | None = None
+    checked: list[str] = field(default_factory=list)
+    not_checked: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
 

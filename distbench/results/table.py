@@ -45,9 +45,9 @@ def print_result(result: Result) -> None:
     facts.add_column(overflow="fold")
     for label, text in _facts(result):
         facts.add_row(label, plain(text))
-    facts.add_row(
-        "status", plain(result.status, "bold green" if result.status in GOOD_STATUSES else "bold red")
-    )
+    reduced = result.status == "pass" and result.accuracy and result.accuracy.scope == "reduced"
+    style = "bold yellow" if reduced else "bold green" if result.status in GOOD_STATUSES else "bold red"
+    facts.add_row("status", plain(result.status + (" (reduced check)" if reduced else ""), style))
     console = make_console()
     with console.capture() as captured:
         console.print(
@@ -141,6 +141,11 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         facts += [("prompt", f"...{quality.sample['prompt']}"), ("sample", quality.sample["text"])]
     if result.accuracy:
         facts += [("accuracy", "\n".join(_accuracy_lines(result.accuracy)))]
+        for label, items in (
+            ("checked", result.accuracy.checked),
+            ("not checked", result.accuracy.not_checked),
+        ):
+            facts += [("" if index else label, item) for index, item in enumerate(items)]
     facts += [("note", note) for note in result.notes]
     if error := result.error:
         where = "" if error.rank is None else f"rank {error.rank}, "
@@ -166,14 +171,17 @@ def _compile_line(seen: Compilation) -> str:
 
 def _accuracy_lines(accuracy: Accuracy) -> list[str]:
     lines: list[str] = [accuracy.status]
-    if accuracy.tensors is not None:
-        count = f"{accuracy.failed_tensors} of {accuracy.tensors}" if accuracy.stage else accuracy.tensors
-        fault = f"; at fault: {accuracy.stage}" if accuracy.stage else ""
-        lines = [f"{accuracy.status}, {count} tensors against unsharded fp64 ({accuracy.scope}){fault}"]
+    if accuracy.stage:
+        scope = f" ({accuracy.scope})" if accuracy.scope else ""
+        lines[0] += f", {accuracy.failed_tensors} tensor(s){scope}; at fault: {accuracy.stage}"
+    elif accuracy.tensors is not None:
+        whose = " of a smaller twin" if accuracy.scope == "reduced" else ""
+        lines[0] += f", {accuracy.tensors} tensors{whose} against unsharded fp64 ({accuracy.scope})"
     if worst := accuracy.worst:
         error, allowance = ("not finite" if v is None else f"{v:.2e}" for v in (worst.error, worst.allowance))
-        measure = "error in scale" if worst.measure == "scale" else "error"
-        lines.append(f"worst: {worst.tensor} ({worst.arm}), {measure} {error}, allowed {allowance}")
+        measure = "error" if worst.measure == "error" else f"error in {worst.measure}"
+        arm = f"{worst.arm} against {worst.against}" if worst.against else worst.arm
+        lines.append(f"worst: {worst.tensor} ({arm}), {measure} {error}, allowed {allowance}")
     if accuracy.tokens_compared:
         lines.append(f"{accuracy.tokens_matching} of {accuracy.tokens_compared} tokens match unsharded eager")
     return lines + accuracy.notes

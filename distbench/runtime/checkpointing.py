@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+_MOST_BUFFER_ELEMENTS = 2**16  # larger ones are masks and tables, whose copies would count as memory
 _aten = torch.ops.aten
 # The products with weights and the fused attention kernels: dear to recompute for what they store.
 _KEPT_WHEN_SELECTIVE = [
@@ -25,11 +26,47 @@ _selective_contexts = partial(create_selective_checkpoint_contexts, _KEPT_WHEN_S
 def apply_checkpointing(block: nn.Module, mode: str) -> None:
     """Replaces forward in place, so that parameter names and FSDP's hooks stay as they are."""
     inner: Callable[..., Any] = block.forward
+    movable = [
+        (part, name)
+        for part in block.modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if buffer.dtype != torch.bool and buffer.numel() <= _MOST_BUFFER_ELEMENTS
+    ]
+
+    def forward() -> Callable[..., Any]:
+        # A compiled graph applies its writes to buffers once by itself.
+        return _moving_once(inner, movable) if movable and not torch.compiler.is_compiling() else inner
 
     def full(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(inner, *args, use_reentrant=False, **kwargs)
+        return checkpoint(forward(), *args, use_reentrant=False, **kwargs)
 
     def selective(*args: Any, **kwargs: Any) -> Any:
-        return checkpoint(inner, *args, use_reentrant=False, context_fn=_selective_contexts, **kwargs)
+        return checkpoint(forward(), *args, use_reentrant=False, context_fn=_selective_contexts, **kwargs)
 
     block.forward = {"full": full, "selective": selective}[mode]
+
+
+def _moving_once(forward: Callable[..., Any], buffers: list[tuple[nn.Module, str]]) -> Callable[..., Any]:
+    """Recomputes on copies of the buffers as forward found them.
+
+    Batch norm would otherwise count each batch twice, and a router would see the bias that it has just moved.
+    """
+    copies = [getattr(part, name).clone() for part, name in buffers]
+    ran = False
+
+    def swap() -> None:
+        for index, (part, name) in enumerate(buffers):
+            copies[index], part._buffers[name] = getattr(part, name), copies[index]
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal ran
+        if not ran:
+            ran = True
+            return forward(*args, **kwargs)
+        swap()
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            swap()
+
+    return run

@@ -1,5 +1,6 @@
 """What each `precision` means in dtypes."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -40,14 +41,18 @@ def resolve_precision(asked: str, device: torch.device) -> Precision:
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """Integer tensors stay as they are."""
+    """Integer and complex tensors stay as they are."""
     return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
 
 def place(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Moves the tensors of a batch, however nested, and casts the floating-point ones."""
+    return map_tensors(batch, lambda tensor: cast(tensor.to(device), dtype))
+
+
+def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
     if isinstance(batch, dict):
-        return {key: place(value, device, dtype) for key, value in batch.items()}
+        return {key: map_tensors(value, change) for key, value in batch.items()}
     if type(batch) in (list, tuple):
-        return type(batch)(place(value, device, dtype) for value in batch)
-    return cast(batch.to(device), dtype) if isinstance(batch, Tensor) else batch
+        return type(batch)(map_tensors(value, change) for value in batch)
+    return change(batch) if isinstance(batch, Tensor) else batch

@@ -13,10 +13,12 @@ from distbench.config import Config
 from distbench.models.batches import Batch
 from distbench.models.blueprint import loss_of
 from distbench.runtime import parallel
+from distbench.tasks.labels import weigh
 from distbench.workload import Workload
 
 Mark = Callable[[str], AbstractContextManager[Any]]  # labels a part of a step for the profiler
 FIRST_LOSS_SCALE = 2.0**16
+_HALF = (torch.float16, torch.bfloat16)
 
 
 def unmarked(_part: str) -> AbstractContextManager[Any]:
@@ -37,9 +39,7 @@ class Training:
         parallel.reshard(model)  # or the optimizer would hold whole parameters that the model drops
         trainable = {name: p for name, p in parallel.plain_parameters(model).items() if p.requires_grad}
         # Without FSDP, half-precision weights need fp32 masters here, or small updates round away.
-        self.weights = {
-            name: p if p.dtype == torch.float32 else p.detach().float() for name, p in trainable.items()
-        }
+        self.weights = {name: p.detach().float() if p.dtype in _HALF else p for name, p in trainable.items()}
         self._copies = [
             (p, self.weights[name]) for name, p in trainable.items() if self.weights[name] is not p
         ]
@@ -56,12 +56,15 @@ class Training:
         return loss
 
     def backward(self, batches: list[Batch], mark: Mark = unmarked) -> Tensor:
-        losses = []
+        losses, shares = [], None
+        if self.workload.labelling:
+            batches, shares = weigh(batches, self.workload.labelling)
         for index, batch in enumerate(batches, start=1):
             sync = self.workload.config.parallel.sync_micro_steps or index == len(batches)
             with nullcontext() if sync else parallel.without_gradient_sync(self.model):
                 with mark("forward"), self.workload.precision.autocast(self.workload.device):
-                    loss = loss_of(self.model(**batch)) / len(batches)
+                    loss = loss_of(self.model(**batch))
+                    loss = loss / len(batches) if shares is None else loss * shares[index - 1]
                 with mark("backward"):
                     self.scaler.scale(loss).backward()
             losses.append(loss.detach())

@@ -1,0 +1,140 @@
+"""The timed graphs against eager code, on the very model that was timed, with its weights as they are now.
+
+It needs no more memory than a step, so it holds at any size. With no exact answer to go by, the noise is
+how far eager code moves when the weights are nudged.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from statistics import median
+
+import torch
+
+from distbench.accuracy.nudge import nudged
+from distbench.accuracy.observe import Leader, observe
+from distbench.accuracy.reference import differ
+from distbench.accuracy.state import State, restore_state, save_state
+from distbench.accuracy.tolerance import (
+    NOISE_MULTIPLE,
+    Finding,
+    Sketches,
+    deviations,
+    failures,
+    judge,
+    typical_error,
+)
+from distbench.measure.steps import Stepper
+from distbench.models.batches import Batch
+from distbench.models.weights import seed_everything
+
+_MOST_NUDGES = 4
+_MOST_DRAWS = 8  # where each pass draws other masks, so that the noise is itself noisy
+_KEEP_DRAWS = ("eager", "aot_eager")  # back ends that draw random numbers as eager code does
+_LEAST_PAIRS = 3
+_LOSS_SHARE = 0.25
+_WILD_SPREADS = 10
+
+
+@dataclass
+class Comparison:
+    findings: list[Finding] = field(default_factory=list)
+    noise: float | None = None  # relative, in the median; None if the arms agreed within the floor
+    other_masks: bool = False  # the arms drew different random numbers
+    not_finite: set[str] = field(default_factory=set)  # in the eager arm, so there is nothing to go by
+
+
+def compare_arms(stepper: Stepper) -> Comparison:
+    """Takes the last batch that the model has seen, at each timed length. It leaves the model as it was."""
+    workload, model, comparison = stepper.workload, stepper.task.model, Comparison()
+    state = save_state(model)
+    for length in workload.config.lengths:
+        batches = workload.step_batches(stepper.drawn - 1, stepper.ranks.rank, length)
+        moves = _compare(stepper, batches, state, comparison)
+    if any(
+        stepper.ranks.gather(moves)
+    ):  # a fault may depend on a counter, so look once more from the next state
+        _compare(stepper, batches, save_state(model), comparison)
+    model.zero_grad()
+    restore_state(model, state)
+    return comparison
+
+
+def _compare(stepper: Stepper, batches: list[Batch], state: State, comparison: Comparison) -> bool:
+    """Adds to `comparison`, and returns whether a pass moves the model's state."""
+    config, ranks, dtype = stepper.workload.config, stepper.ranks, stepper.workload.precision.products
+    leader = Leader()
+
+    def run(arm: str, draw: int = 0) -> Sketches:
+        return observe(stepper, arm, batches, state, leader, draw)
+
+    def fails(findings: list[Finding]) -> bool:
+        return any(ranks.gather(bool(failures(findings))))
+
+    eager, after_eager = run("eager"), _random_state(ranks.device)
+    compiled, after_compiled = run("compiled"), _random_state(ranks.device)
+    comparison.not_finite |= {name for name, each in eager.items() if not each.values.isfinite().all()}
+    eager = {name: each for name, each in eager.items() if name not in comparison.not_finite}
+    looks, noises = [deviations(compiled, eager)], [deviations(eager, eager)]
+    findings = judge(looks[0], noises, dtype)
+    if fails(findings):
+        same_draws = (
+            config.compile.name in _KEEP_DRAWS or config.model.eager_random
+        ) and after_eager == after_compiled
+        may_differ = config.task != "generate" and any(
+            ranks.gather(not same_draws and _drew(stepper, after_eager))
+        )
+        other_masks = may_differ and any(ranks.gather(differ(eager, run("eager", draw=1), dtype)))
+        comparison.other_masks |= other_masks
+        for nudge in range(1, 1 + (_MOST_DRAWS if other_masks else _MOST_NUDGES)):
+            with nudged(stepper.task.model, dtype, nudge):
+                again = run("eager", nudge * other_masks)
+                noises.append(deviations(again, eager))
+                findings = judge(looks[0], noises, dtype, other_masks)
+                if unsettled := fails(findings):
+                    again = {name: again[name] for name in again.keys() & eager}
+                    looks.append(deviations(run("compiled", nudge * other_masks), again))
+            if not unsettled:
+                break
+        else:
+            # A ReLU or a router that tipped at these weights seldom tips at others, and a fault stays.
+            later = [judge(look, noises, dtype, other_masks) for look in looks[1:]]
+            repeats = Counter(name for each in later for name in failures(each))
+            passed = {f.tensor: f for each in (*later, findings) for f in each if f.excess <= 1}
+            findings = [
+                f if 2 * repeats[f.tensor] >= len(later) else passed.get(f.tensor, f) for f in findings
+            ]
+        comparison.noise = max(comparison.noise or 0.0, typical_error(noises[1]) or 0.0)
+    comparison.findings += findings
+    return any("state" in name.split()[:2] for name in looks[0])
+
+
+def _random_state(device: torch.device) -> list[bytes]:
+    states = [torch.get_rng_state()]
+    if device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return [state.numpy().tobytes() for state in states]
+
+
+def _drew(stepper: Stepper, after: list[bytes]) -> bool:
+    """Whether the pass that left this state drew any random number."""
+    seed_everything(stepper.workload.config.seed, stepper.ranks.rank, 0)
+    return after != _random_state(stepper.ranks.device)
+
+
+def judge_timed_losses(eager: list[float], compiled: list[float]) -> list[Finding]:
+    """Holds the losses of the timed pairs against each other. Too few pairs give no finding.
+
+    The second step of a pair has learnt from the first, so the two differ in a right model too, but to
+    the other side once the order flips.
+    """
+    if len(eager) < _LEAST_PAIRS:
+        return []
+    gaps = [second - first for first, second in zip(eager, compiled, strict=True)]
+    spread, size = max(eager) - min(eager), median(map(abs, eager))
+    one_sided = max(0.0, min(gaps), -max(gaps))
+    # Not a last step that no eager one follows: training may have begun to diverge in it.
+    wildest = max(map(abs, gaps[: len(gaps) // 2 * 2]))
+    return [
+        Finding("timed losses", "error", one_sided, NOISE_MULTIPLE * spread + _LOSS_SHARE * size),
+        Finding("timed losses", "error", wildest, _WILD_SPREADS * spread + size),
+    ]

@@ -1,0 +1,189 @@
+"""One trial: a freshly built model under test against the reference, before and after a step.
+
+Any part may raise Setback, on all ranks at once.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from distbench.accuracy import reference as plain
+from distbench.accuracy.observe import Leader, observe, task_for_check
+from distbench.accuracy.reference import Reference, Trial
+from distbench.accuracy.shards import whole_weights
+from distbench.accuracy.state import moved_state, restore_state, save_state
+from distbench.accuracy.tolerance import Deviations, Finding, Sketches, deviations, failures, is_exact, judge
+from distbench.accuracy.update import judge_update
+from distbench.jobs.job import Job
+from distbench.measure.steps import Stepper
+from distbench.runtime import parallel
+from distbench.runtime.attempts import attempt
+from distbench.runtime.compiler import Compiler
+from distbench.runtime.ranks import Ranks
+from distbench.runtime.resources import release_memory
+from distbench.tasks.train import Training
+from distbench.workload import build_model
+
+T = TypeVar("T")
+REFERENCE, MOVED_REFERENCE = "fp64", "fp64 after a step"
+_NUDGE = 8 * torch.finfo(torch.float32).eps
+
+
+@dataclass(frozen=True)
+class Harness:
+    ranks: Ranks
+    compiler: Compiler
+    job: Job
+
+    def run(self, work: Callable[[], T], communicates: bool = False) -> T:
+        """Runs one stage, and frees its models: hooks tie them into cycles."""
+        self.job.step("eager")
+        value = attempt(work, self.ranks, communicates)
+        release_memory(self.ranks.device)
+        return value
+
+
+@dataclass(frozen=True)
+class Judged:
+    arm: str
+    against: str
+    findings: list[Finding]
+
+
+@dataclass
+class Yardstick:
+    """The exact answer at one set of weights, and how far plain eager code is from it."""
+
+    trial: Trial
+    exact: Sketches
+    shares: list[float]  # of each micro-batch in the loss
+    leader: Leader
+    baselines: list[Deviations] = field(default_factory=list)
+
+
+@dataclass
+class _Seen:
+    """What the model under test gave."""
+
+    sketches: dict[str, Sketches] = field(default_factory=dict)  # by arm
+    updates: dict[str, list[Finding]] = field(default_factory=dict)
+    moved: tuple[Trial, Sketches] | None = None  # the eager arm again, after its step
+    tokens: list[list[int]] | None = None  # generated, with the model making its own choices
+
+
+@dataclass(frozen=True)
+class Outcome:
+    judged: list[Judged]
+    nudged: bool  # the baseline ran again, with its weights nudged
+    tokens: list[list[int]] | None
+
+
+def make_yardstick(trial: Trial, reference: Reference, harness: Harness) -> Yardstick:
+    ranks = harness.ranks
+    tokens_a_rank = sum(ranks.gather(sum(reference.tokens))) / ranks.world_size or 1.0
+    exact = plain.mean_over_ranks(reference.sketches, ranks, tokens_a_rank)
+    yardstick = Yardstick(
+        trial, exact, [tokens / tokens_a_rank for tokens in reference.tokens], reference.leader
+    )
+    _add_baseline(yardstick, harness)
+    return yardstick
+
+
+def judge_trial(trial: Trial, arms: Sequence[str], yardstick: Yardstick, harness: Harness) -> Outcome:
+    """`trial` may differ from the yardstick's in what the plain model does not have, such as sharding."""
+    seen = harness.run(partial(_run_arms, trial, arms, yardstick.leader, harness), communicates=True)
+    findings = _judge(seen.sketches, yardstick, harness)
+    judged = [Judged(arm, REFERENCE, findings[arm] + seen.updates.get(arm, [])) for arm in arms]
+    nudged = len(yardstick.baselines) > 1
+    if seen.moved and not any(harness.ranks.gather(failures(judged[0].findings))):
+        moved, sketches = seen.moved
+        later = make_yardstick(
+            moved, harness.run(partial(plain.run_reference, moved, harness.ranks.rank)), harness
+        )
+        judged.insert(
+            1, Judged("eager", MOVED_REFERENCE, _judge({"eager": sketches}, later, harness)["eager"])
+        )
+        nudged |= len(later.baselines) > 1
+    return Outcome(judged, nudged, seen.tokens)
+
+
+def match_tokens(found: list[list[int]], trial: Trial, harness: Harness) -> tuple[int, int]:
+    """(tokens that match unsharded eager generation in place, tokens compared), over all ranks."""
+    ranks = harness.ranks
+    wanted = harness.run(lambda: _free_run(plain.build_baseline(trial), trial, ranks.rank, plain=True))
+    pairs = list(zip(found, wanted, strict=True))
+    matching = sum(a == b for ours, theirs in pairs for a, b in zip(ours, theirs, strict=False))
+    return sum(ranks.gather(matching)), sum(ranks.gather(sum(max(map(len, pair)) for pair in pairs)))
+
+
+def _add_baseline(yardstick: Yardstick, harness: Harness, nudge: float = 0.0, seed: int = 0) -> None:
+    arguments = (yardstick.trial, harness.ranks.rank, yardstick.shares, yardstick.leader, nudge, seed)
+    found = plain.mean_over_ranks(harness.run(partial(plain.run_baseline, *arguments)), harness.ranks, 1.0)
+    yardstick.baselines.append(deviations(found, yardstick.exact))
+
+
+def _judge(by_arm: dict[str, Sketches], yardstick: Yardstick, harness: Harness) -> dict[str, list[Finding]]:
+    dtype = yardstick.trial.workload.precision.products
+
+    def judge_arm(arm: str) -> list[Finding]:
+        findings = judge(deviations(by_arm[arm], yardstick.exact), yardstick.baselines, dtype)
+        # Rounding tips an argmax or a router's counts. The eager arm rounds as the baseline does, and the
+        # compiled one meets it in these on the timed graphs, where there are further looks.
+        return [finding for finding in findings if arm == "eager" or not is_exact(finding.tensor)]
+
+    findings = {arm: judge_arm(arm) for arm in by_arm}
+    failed = any(harness.ranks.gather(any(map(failures, findings.values()))))
+    if not failed or dtype != torch.float32 or len(yardstick.baselines) > 1:
+        return findings
+    # A ReLU or a router within rounding of its threshold may tip either way. Nudging the weights
+    # both ways by a few units of rounding tips it in the baseline too.
+    for seed, sign in ((0, 1), (0, -1), (1, 1), (1, -1)):
+        _add_baseline(yardstick, harness, sign * _NUDGE, seed)
+    return {arm: judge_arm(arm) for arm in by_arm}
+
+
+def _run_arms(trial: Trial, arms: Sequence[str], leader: Leader, harness: Harness) -> _Seen:
+    workload, ranks, seen = trial.workload, harness.ranks, _Seen()
+    model = build_model(workload, ranks, harness.compiler, trial.depth)
+    plain.steady(model, trial)
+    if isinstance(model, DistributedDataParallel):
+        model.broadcast_buffers = False  # each rank's reference knows only its own
+    state, batches = save_state(model), workload.step_batches(0, ranks.rank)
+    trained = {name: p for name, p in parallel.plain_parameters(model).items() if p.requires_grad}
+    initial = {
+        name: parallel.local(p).clone() for name, p in trained.items() if workload.config.task == "train"
+    }
+
+    def run_arm(arm: str) -> None:
+        parallel.reshard(model)
+        for name, value in initial.items():
+            parallel.local(trained[name]).copy_(value)
+        task = task_for_check(model, workload, trial.loss_scale)
+        stepper = Stepper(task, workload, ranks, harness.compiler, harness.job)
+        seen.sketches[arm] = observe(stepper, arm, batches, state, leader)
+        if isinstance(task, Training):
+            seen.updates[arm] = judge_update(task, initial)
+            if arm == "eager":
+                task.optimizer.state.clear()  # which makes room for the whole weights
+                moved = replace(trial, weights=whole_weights(task, ranks), state=moved_state(model, state))
+                seen.moved = moved, observe(stepper, arm, batches, save_state(model), leader)
+                model.zero_grad()
+
+    for arm in arms:
+        run_arm(arm)
+    if workload.config.task == "generate":
+        restore_state(model, state)
+        with harness.compiler.arm(arms[-1]):
+            seen.tokens = _free_run(model, trial, ranks.rank, plain=False)
+    return seen
+
+
+def _free_run(model: nn.Module, trial: Trial, rank: int, plain: bool) -> list[list[int]]:
+    from distbench.measure.generation import free_run  # transformers takes seconds to import
+
+    return free_run(model, trial.workload, trial.workload.step_batches(0, rank)[0], plain)

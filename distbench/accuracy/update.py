@@ -1,0 +1,56 @@
+"""The optimizer's first step, held against its formula in fp64.
+
+Adam's first step is the gradient's sign, which rounding flips wherever it is near zero. So the formula
+takes the arm's own gradient, which has been judged already.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from distbench.accuracy.sketch import CHUNK_ELEMENTS, as_real
+from distbench.accuracy.tolerance import FLOORS, NOISE_MULTIPLE, Finding
+from distbench.runtime.parallel import local
+from distbench.tasks.train import Training
+
+# AdamW's defaults. Its two moments cancel with their corrections in the first step.
+_WEIGHT_DECAY, _EPSILON = 0.01, 1e-8
+
+
+def judge_update(task: Training, before: dict[str, Tensor]) -> list[Finding]:
+    """Takes the step, from the weights in `before` and the gradients that the last pass left."""
+    task.scaler.unscale_(task.optimizer)
+    gradients = {name: None if w.grad is None else local(w.grad) for name, w in task.weights.items()}
+    task.update()
+    config = task.workload.config
+    return [
+        _judge_one(
+            name, local(weight), before[name], gradients.pop(name), config.optimizer, config.learning_rate
+        )
+        for name, weight in task.weights.items()
+    ]
+
+
+def _judge_one(
+    name: str, after: Tensor, before: Tensor, gradient: Tensor | None, optimizer: str, rate: float
+) -> Finding:
+    device = "cpu" if after.device.type == "mps" else after.device
+    tensors = (after, before) if gradient is None else (after, before, gradient.to_dense())
+    sums = torch.zeros(3, dtype=torch.float64, device=device)
+    for chunks in zip(*(as_real(tensor).flatten().split(CHUNK_ELEMENTS) for tensor in tensors), strict=True):
+        found, start, *slope = (chunk.to(device).double() for chunk in chunks)
+        step = _step(start, slope[0], optimizer, rate) if slope else torch.zeros_like(start)
+        exact = start - step
+        difference = found - exact
+        sums += torch.stack([difference @ difference, exact @ exact, step @ step])
+    error, size, update = map(math.sqrt, (sums / max(1, after.numel())).tolist())
+    # The update is a few operations on each element, so fp32's own rounding bounds the error.
+    rounding = NOISE_MULTIPLE * torch.finfo(torch.float32).eps / 2 * size
+    return Finding(f"updated {name}", "error", error, rounding + FLOORS[torch.float32] * update)
+
+
+def _step(weight: Tensor, gradient: Tensor, optimizer: str, rate: float) -> Tensor:
+    if optimizer == "sgd":
+        return rate * gradient
+    return gradient.div(gradient.abs().add_(_EPSILON)).add_(weight, alpha=_WEIGHT_DECAY).mul_(rate)
