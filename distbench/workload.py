@@ -21,6 +21,7 @@ from distbench.runtime.compiler import Compiler, check_backend, keep_eager, reso
 from distbench.runtime.dtypes import dtype_changes
 from distbench.runtime.precision import Precision, cast, place, resolve_precision
 from distbench.runtime.ranks import Ranks
+from distbench.runtime.state import restore_state, save_state
 from distbench.runtime.wrap import Layout, find_layout, untied, with_units
 from distbench.tuning.apply import tune_module, tune_units
 from distbench.tuning.levers import Tuning, find_tuning
@@ -167,8 +168,10 @@ def assemble(
         return parallel.apply_fsdp1(module, layout.units, fill, config.parallel, precision, ranks)
     fill("")
     if config.parallel.name == "ddp":
+        state = save_state(module)
         with compiler.arm("eager"):
             unused = config.task == "train" and _has_unused_parameters(module, workload, ranks.rank)
+        restore_state(module, state)
         return parallel.apply_ddp(module, find_unused=any(ranks.gather(unused)))
     return module
 

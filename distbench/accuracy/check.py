@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from distbench.accuracy import reference as plain
-from distbench.accuracy.blame import blame_eager
+from distbench.accuracy.blame import advice_on_compiling, blame
 from distbench.accuracy.observe import task_for_check
 from distbench.accuracy.reference import Trial
 from distbench.accuracy.sketch import forget_signs
@@ -111,7 +111,7 @@ def check_against_reference(check: Check) -> None:
     else:
         _give_up(accuracy, f"not even a one-layer reference fits in {format_size(full.memory)}")
     if accuracy.stage == "compiling":
-        accuracy.notes.append("model.eager_methods=[Class.method] keeps a suspect method out of the graphs")
+        accuracy.notes.append(advice_on_compiling(workload.config))
     forget_signs()
 
 
@@ -275,9 +275,9 @@ def _conclude(check: Check, trial: Trial, outcome: Outcome, yardstick: Yardstick
         filter(None, ranks.gather(typical_error(yardstick.baselines[0]))), default=None
     )
     if failure := _settle(check, outcome.judged + check.judged):
-        if failure[0].arm == "eager":
-            accuracy.stage, advice = blame_eager(trial, failure[1], yardstick, check.harness)
-            accuracy.notes.append(advice)
+        if failure[0] in outcome.judged:
+            accuracy.stage, advice = blame(trial, failure[0].arm, failure[1], yardstick, check.harness)
+            accuracy.notes += advice
         return
     accuracy.failed_tensors = 0
     if not all(ranks.gather(bool(outcome.judged[0].findings))):

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from distbench.accuracy.shards import sketch_gradients
 from distbench.accuracy.sketch import sketch, sketch_choices
-from distbench.accuracy.state import State, restore_state, sketch_state
 from distbench.accuracy.tolerance import Sketches
 from distbench.measure.steps import Stepper
 from distbench.models.batches import Batch
 from distbench.models.weights import seed_everything
+from distbench.runtime.state import State, restore_state, state_tensors
 from distbench.tasks import Task, make_task
 from distbench.tasks.infer import Inference
 from distbench.tasks.train import Training
@@ -65,6 +65,14 @@ def infer(model: nn.Module, workload: Workload, batch: Batch, leader: Leader, pl
     return {
         name: sketch(logits) for name, logits in logits_by_step(model, workload, batch, plain, leader).items()
     }
+
+
+def sketch_state(model: nn.Module, since: State) -> Sketches:
+    found = {}
+    for name, tensor, moved in state_tensors(model, since):
+        kind = "state" if tensor.is_floating_point() or tensor.is_complex() else "integer state"
+        found[f"{kind} {name}"] = dataclasses.replace(sketch(tensor), resting=not moved)
+    return found
 
 
 def sketch_outputs(output: Any, name: str = "output") -> Sketches:

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from distbench.accuracy.float64 import TooLarge, in_float64, widened
-from distbench.accuracy.observe import Leader, infer, sketch_outputs
+from distbench.accuracy.observe import Leader, infer, sketch_outputs, sketch_state
 from distbench.accuracy.shards import add_over_ranks
 from distbench.accuracy.sketch import as_real, sketch, sketch_part
-from distbench.accuracy.state import restore_state, save_state, sketch_state
 from distbench.accuracy.tolerance import Sketches, deviations, kind_of
 from distbench.config import SHARDED
 from distbench.models.batches import Batch
@@ -24,6 +23,7 @@ from distbench.models.blueprint import loss_of
 from distbench.models.weights import seed_everything
 from distbench.runtime.precision import cast, map_tensors
 from distbench.runtime.ranks import Ranks
+from distbench.runtime.state import restore_state, save_state
 from distbench.tasks.infer import without_labels
 from distbench.tasks.labels import CrossEntropies
 from distbench.workload import Workload, build_plain, count_parameters

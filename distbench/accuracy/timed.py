@@ -13,7 +13,6 @@ import torch
 from distbench.accuracy.nudge import nudged
 from distbench.accuracy.observe import Leader, observe
 from distbench.accuracy.reference import differ
-from distbench.accuracy.state import State, restore_state, save_state
 from distbench.accuracy.tolerance import (
     NOISE_MULTIPLE,
     Finding,
@@ -26,6 +25,7 @@ from distbench.accuracy.tolerance import (
 from distbench.measure.steps import Stepper
 from distbench.models.batches import Batch
 from distbench.models.weights import seed_everything
+from distbench.runtime.state import State, restore_state, save_state
 
 _MOST_NUDGES = 4
 _MOST_DRAWS = 8  # where each pass draws other masks, so that the noise is itself noisy

@@ -16,7 +16,6 @@ from distbench.accuracy import reference as plain
 from distbench.accuracy.observe import Leader, observe, task_for_check
 from distbench.accuracy.reference import Reference, Trial
 from distbench.accuracy.shards import whole_weights
-from distbench.accuracy.state import moved_state, restore_state, save_state
 from distbench.accuracy.tolerance import Deviations, Finding, Sketches, deviations, failures, is_exact, judge
 from distbench.accuracy.update import judge_update
 from distbench.jobs.job import Job
@@ -26,6 +25,7 @@ from distbench.runtime.attempts import attempt
 from distbench.runtime.compiler import Compiler
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import release_memory
+from distbench.runtime.state import moved_state, restore_state, save_state
 from distbench.tasks.train import Training
 from distbench.workload import build_model
 

@@ -56,7 +56,9 @@ def _moving_once(forward: Callable[..., Any], buffers: list[tuple[nn.Module, str
 
     def swap() -> None:
         for index, (part, name) in enumerate(buffers):
-            copies[index], part._buffers[name] = getattr(part, name), copies[index]
+            present = getattr(part, name)
+            setattr(part, name, copies[index])
+            copies[index] = present
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal ran

@@ -1,7 +1,7 @@
 """What a model keeps outside its trained parameters: buffers, plain tensors and counters."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from distbench.accuracy.sketch import sketch
-from distbench.accuracy.tolerance import Sketches
 from distbench.runtime.parallel import local, reshard
 
 _MOST_FROZEN_ELEMENTS = 2**16  # a router's bias may be a frozen parameter; a frozen matrix is a weight
@@ -51,14 +49,11 @@ def moved_state(model: nn.Module, since: State) -> dict[str, Any]:
     }
 
 
-def sketch_state(model: nn.Module, since: State) -> Sketches:
-    found = {}
+def state_tensors(model: nn.Module, since: State) -> Iterator[tuple[str, Tensor, bool]]:
+    """(path, tensor, whether it has moved). What only a pass creates is a cache or a log, and is left out."""
     for name, _, _, value in _entries(model):
-        # What only a pass creates is a cache or a log, unless the next pass starts from it.
         if isinstance(value, Tensor) and name in since.contents:
-            kind = "state" if value.is_floating_point() or value.is_complex() else "integer state"
-            found[f"{kind} {name}"] = replace(sketch(value), resting=_same(value, since.contents[name]))
-    return found
+            yield name, value, not _same(value, since.contents[name])
 
 
 def _same(first: Any, second: Any) -> bool:
