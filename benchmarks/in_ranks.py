@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from distbench.benchmark import benchmark
 from distbench.compose import load_config
 from distbench.jobs.job import Job, first_record
 from distbench.measure.steps import Stepper
@@ -46,6 +47,14 @@ def step_ms(stepper: Stepper) -> float:
     """Of the compiled arm, if there is one."""
     samples = stepper.time(stepper.workload.config.arms[-1], stepper.next_batches())
     return max(sample.ms for sample in samples)
+
+
+def run_here(overrides: Sequence[str], ranks: Ranks) -> Result:
+    """A whole run in these ranks, for its verdict. The job of a rank other than 0 stores nothing."""
+    config = load_config(overrides)
+    job = Job(first_record(config, overrides, ranks.world_size), Path(), rank=1)
+    benchmark(config, ranks, job)
+    return job.result
 
 
 def run_once(size: int, overrides: Sequence[str]) -> Result:

@@ -10,7 +10,6 @@ import itertools
 import os
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -144,11 +143,7 @@ def keys_of(fault: str, size: float = USUAL_SIZE) -> list[str]:
 
 
 def _table(more: list[str]) -> None:
-    from in_ranks import cpu_ranks
-
-    from distbench.benchmark import benchmark
-    from distbench.compose import load_config
-    from distbench.jobs.job import Job, first_record
+    from in_ranks import cpu_ranks, run_here
 
     ranks = cpu_ranks(2)
     # The reduced scope's twin has two layers, and too little memory for the timed length.
@@ -156,11 +151,9 @@ def _table(more: list[str]) -> None:
 
     def status(fault: str, size: float, precision: str, scope: str) -> str:
         keys = [*keys_of(fault, size), "batch_size=1", "seq_len=320", "steps=3", f"precision={precision}"]
-        config = load_config([*keys, *scopes[scope], *more])
-        job = Job(first_record(config, keys, ranks.world_size), Path(), rank=1)  # rank 1 stores nothing
-        benchmark(config, ranks, job)
-        assert job.result.accuracy.scope == scope
-        return job.result.status
+        result = run_here([*keys, *scopes[scope], *more], ranks)
+        assert result.accuracy.scope == scope
+        return result.status
 
     def cell(fault: str, precision: str, scope: str) -> str:
         if not FAULTS[fault][1]:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from false_alarms import distinct_tiny_models
 
 from distbench.compose import load_config
 from distbench.models import catalogue
@@ -49,16 +50,6 @@ PUBLISHED = {
 }
 SIZES = {name: size for names, size in PUBLISHED.items() for name in names}
 EXPECTED = Path(__file__).parent.parent / "expected"
-
-
-def distinct_tiny_models():
-    """Of names whose tiny variants differ in nothing that runs, such as t5 and t5_large, the first."""
-    first = {}
-    for name in catalogue.catalogue_names():
-        config = load_config([f"model={name}", "size=tiny"])
-        model = config.model
-        first.setdefault(json.dumps([model.architecture, model.build, model.wrap, model.config]), name)
-    return list(first.values())
 
 
 def test_listing_has_the_published_counts(capsys):
