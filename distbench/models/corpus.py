@@ -32,6 +32,12 @@ def read_tokens(path: Path, encode: Callable[[str], list[int]], wanted: int) -> 
             target = 2 * length
 
 
+def read_pieces(path: Path) -> Iterator[str]:
+    """The text that read_tokens encodes, a line or less at a time."""
+    with open_text(path) as stream:
+        yield from _pieces(stream, path)
+
+
 def _pieces(stream: TextIO, path: Path) -> Iterator[str]:
     if _is_json_lines(stream, path):
         for text in _records(stream, path):
