@@ -14,6 +14,7 @@ from distbench.measure.quality import evaluate
 from distbench.measure.reference import switch_off_dropout
 from distbench.measure.steps import Stepper
 from distbench.measure.timing import time_arms
+from distbench.models.digests import find_digests
 from distbench.models.weights import seed_everything
 from distbench.results.record import Accuracy
 from distbench.runtime.compiler import Compiler, compiling
@@ -36,6 +37,7 @@ def benchmark(config: Config, ranks: Ranks, job: Job) -> None:
     result.config = asdict(config) | {"output_dir": str(job.folder)}
     result.model, result.notes = workload.facts, list(workload.notes)
     result.levers = list(workload.tuning.levers)
+    result.digests = find_digests(config) if ranks.rank == 0 else {}  # only its record is stored
 
     with compiling(config.compile, len(workload.layout.blocks), config.model.eager_random) as compiler:
         loss_scale = _measure(workload, ranks, compiler, job)
