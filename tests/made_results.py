@@ -24,12 +24,15 @@ def _config():
 
 
 def make_result(name="toy", *, eager_ms=100.0, compiled_ms=80.0, memory=1000 * MIB, compression=1.25, **more):
-    """`keys` are dotted config keys, and count as typed. `jitter` spreads the steps around their median."""
+    """`keys` are dotted config keys, and count as typed; `untyped` are those that came from a file.
+
+    `jitter` spreads the steps around their median.
+    """
     status, ranks, breaks = more.pop("status", "pass"), more.pop("ranks", 2), more.pop("breaks", 0)
     keys, jitter = more.pop("keys", {}), more.pop("jitter", 0.01)
     config = copy.deepcopy(_config())
     config["model"]["name"] = name
-    for key, value in keys.items():
+    for key, value in (more.pop("untyped", {}) | keys).items():
         *groups, last = key.split(".")
         section = config
         for group in groups:
@@ -41,6 +44,7 @@ def make_result(name="toy", *, eager_ms=100.0, compiled_ms=80.0, memory=1000 * M
         arguments=[f"model={name}", *(f"{key.removesuffix('.name')}={value}" for key, value in keys.items())],
         config=config,
         model=ModelFacts(name),
+        digests=dict(more.pop("digests", {})),
         environment={
             "versions": {"distbench": "0.1.0", "python": "3.11.7", "torch": more.pop("torch", "2.13.0")},
             "world_size": ranks,

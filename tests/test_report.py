@@ -65,6 +65,23 @@ def test_a_sweep_gets_one_row_a_name_and_passes_against_its_own_files(tmp_path, 
         assert capsys.readouterr().out.endswith("4 expected failure, 94 pass\n")
 
 
+def test_setups_on_a_file_that_changed_under_its_name_do_not_compete(tmp_path):
+    results = (make_result(compiled_ms=ms, digests={"data": data}) for ms, data in ((80, "a"), (40, "b")))
+    text = (report(tmp_path, *results) / "report.md").read_text()
+    assert "2 runs of 2 setups" in text
+    assert "12,800 tokens/s by toy digests.data=a" in text
+    assert "25,600 tokens/s by toy digests.data=b" in text
+
+
+def test_a_winner_that_stalls_or_diverges_comes_with_a_caution(tmp_path):
+    result = make_result()
+    result.compiled.samples_ms = [80.0] * 6 + [800.0] * 4
+    result.quality.first_loss, result.quality.last_loss = 2.0, 90.0
+    text = (report(tmp_path, result) / "report.md").read_text()
+    assert "4 of 10 steps took 10.0 times the median." in text
+    assert "training raised the loss on the first batch from 2 to 90." in text
+
+
 def test_the_markdown_says_what_won_and_a_wrong_run_cannot_win(tmp_path):
     text = (report(tmp_path, *three_ways()) / "report.md").read_text()
     assert "3 runs of 3 setups: 2 passed, 1 failed." in text

@@ -48,6 +48,25 @@ def find_launches(paths: Sequence[str | Path], allow_empty: bool = False) -> lis
     return launches
 
 
+def find_sides(base: str, new: str) -> tuple[list[Launch], list[Launch]]:
+    """The launches of BASE and of NEW. Where one side holds the other, it stands for the rest."""
+    before, after = find_launches([base]), find_launches([new], allow_empty=True)
+    base_files, new_files = ({os.path.realpath(launch.path) for launch in side} for side in (before, after))
+    base_place, new_place = _place(base), _place(new)
+    if base_place in new_place.parents or new_files < base_files:
+        before = [launch for launch in before if os.path.realpath(launch.path) not in new_files]
+        if not before:
+            raise BadInput(f"{base} holds no {RESULT_FILE} apart from those of {new}")
+    elif new_place in base_place.parents or new_files != base_files:
+        after = [launch for launch in after if os.path.realpath(launch.path) not in base_files]
+    return before, after
+
+
+def _place(path: str) -> Path:
+    real = Path(os.path.realpath(Path(path).expanduser()))
+    return real.parent if real.name == RESULT_FILE else real
+
+
 def _result_files(path: Path) -> Iterator[Path]:
     if not os.path.isdir(path):
         yield path

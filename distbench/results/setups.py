@@ -1,4 +1,4 @@
-"""Groups launches into setups. A setup is one config in one environment; its launches are repeats."""
+"""Groups launches into setups. A setup is one config on the same files in one environment."""
 
 import json
 import re
@@ -19,6 +19,12 @@ ARMS = ("eager", "compiled")
 ABSENT = "(absent)"
 # A run that fails before it has loaded may hold `auto` for these, or nothing.
 RESOLVED_LATE = ("device", "precision", "world_size", "nodes")
+# A setup's status is the last here that any of its launches has. A wrong answer outweighs a crash.
+_MILDEST_FIRST = (
+    *("pass", "unchecked", "running", "killed", "timeout", "OOM"),
+    *("model_fail_to_load", "eager_fail_to_run", "fail_to_run"),
+    *("invalid", "eager_two_runs_differ", "fail_accuracy"),
+)
 _BOOKKEEPING = ("output_dir", "wandb", "timeout", "repeats")
 # Such variables name a place and change from launch to launch.
 _PLACE = re.compile(r"(_DIR|_FILE|_PATH|_ID|_VISIBLE_DEVICES)$")
@@ -29,6 +35,7 @@ class Setup:
     settings: Facts
     environment: Facts
     launches: list[Launch] = field(default_factory=list)
+    digests: Facts = field(default_factory=dict)  # under keys such as digests.data
 
     @property
     def model(self) -> str:
@@ -46,8 +53,20 @@ class Setup:
     @cached_property
     def worst(self) -> Result:
         """The launch that speaks for the setup's status, so that one failed repeat fails it."""
-        order = {"pass": 0, "unchecked": 1}
-        return max((launch.result for launch in self.launches), key=lambda r: order.get(r.status, 2))
+        return next(iter(self.by_status.values()))[0]
+
+    @cached_property
+    def by_status(self) -> dict[str, list[Result]]:
+        """The worst status first, and the earliest launch first."""
+        groups: dict[str, list[Result]] = {}
+        results = (launch.result for launch in self.launches)
+        for result in sorted(results, key=lambda r: (-_MILDEST_FIRST.index(r.status), r.started or "")):
+            groups.setdefault(result.status, []).append(result)
+        return groups
+
+    @property
+    def failures(self) -> dict[str, list[Result]]:
+        return {status: alike for status, alike in self.by_status.items() if status not in GOOD_STATUSES}
 
     @property
     def status(self) -> str:
@@ -59,8 +78,13 @@ class Setup:
 
     @property
     def cause(self) -> str:
-        """Why it failed."""
+        """Why it failed: one cause for each way in which it did."""
         count = len(self.launches)
+        if len(self.failures) > 1:
+            return "; ".join(
+                f"{status} in {len(alike)} of {count} launches: {failure_cause(alike[0])}"
+                for status, alike in self.failures.items()
+            )
         share = f"{count - len(self.good)} of {count} launches: " if count > 1 else ""
         return share + failure_cause(self.worst)
 
@@ -96,7 +120,8 @@ class Setup:
 
     @cached_property
     def typed_keys(self) -> set[str]:
-        pairs = (word.lstrip("+").partition("=") for word in self.launches[0].result.arguments)
+        words = {word for launch in self.launches for word in launch.result.arguments}
+        pairs = (word.lstrip("+").partition("=") for word in words)
         return {name for name, _, value in pairs if value != "auto"}
 
     def shown(self, name: str) -> str | None:
@@ -139,14 +164,37 @@ def group_launches(launches: Iterable[Launch]) -> list[Setup]:
     for launch in launches:
         result = launch.result
         settings, environment = _settings(result), _environment(result)
-        key = (frozenset(settings.items()), frozenset(environment.items()))
+        digests = flatten(result.digests, "digests.")
+        key = tuple(frozenset(facts.items()) for facts in (settings, environment, digests))
         # A copy of a launch is no repeat: it would make the noise look like zero.
-        times = tuple((arm.step_ms, *arm.samples_ms) for arm in result.arms().values())
-        identity = (key, result.status, result.started, result.seconds, times, repr(result.compile))
+        identity = (key, launch_identity(result))
         if identity not in seen:
             seen.add(identity)
-            setups.setdefault(key, Setup(settings, environment)).launches.append(launch)
-    return _absorb_early_failures(list(setups.values()))
+            setups.setdefault(key, Setup(settings, environment, [], digests)).launches.append(launch)
+    return _absorb_early_failures(_absorb_undigested(setups))
+
+
+def launch_identity(result: Result) -> tuple:
+    """Equal for the copies of one launch."""
+    figures = tuple(
+        (arm.step_ms, arm.peak_memory_bytes, *arm.samples_ms, *arm.losses) for arm in result.arms().values()
+    )
+    return result.status, result.started, result.seconds, figures, repr((result.compile, result.owner))
+
+
+def _absorb_undigested(setups: dict[tuple, Setup]) -> list[Setup]:
+    """A repeat without digests failed early or is of an older release, and belongs with the others."""
+    digested = defaultdict(list)
+    for key, setup in setups.items():
+        if setup.digests:
+            digested[key[:2]].append(setup)
+    kept = []
+    for key, setup in setups.items():
+        if not setup.digests and len(hosts := digested[key[:2]]) == 1:
+            hosts[0].launches += setup.launches
+        else:
+            kept.append(setup)
+    return kept
 
 
 def _absorb_early_failures(setups: list[Setup]) -> list[Setup]:
@@ -249,7 +297,19 @@ def label_setups(setups: Sequence[Setup]) -> dict[Setup, str]:
         for setup in group:
             words = (f"{short_key(key)}={show(setup.facts[key])}" for key in keys if key in setup.facts)
             labels[setup] = " ".join([model, *words])
+    namesakes = defaultdict(list)
+    for setup, label in labels.items():
+        namesakes[label].append(setup)
+    for group in namesakes.values():
+        for setup, digests in telling_digests(group).items():
+            labels[setup] += "".join(f" {key}={digest}" for key, digest in digests.items())
     return labels
+
+
+def telling_digests(setups: Sequence[Setup]) -> dict[Setup, Facts]:
+    """For each setup, those of its digests that differ from another's."""
+    values = Counter(key for key, _ in {item for setup in setups for item in setup.digests.items()})
+    return {s: {key: digest for key, digest in s.digests.items() if values[key] > 1} for s in setups}
 
 
 def _without_followers(group: list[Setup], keys: list[str]) -> list[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, EXIT_INCONCLUSIVE, unknown
-from distbench.results.finding import Launch, find_launches
+from distbench.results.finding import Launch, find_sides
 from distbench.results.gates.findings import (
     FAILED,
     IMPROVED,
@@ -21,11 +21,14 @@ from distbench.results.gates.findings import (
     Rules,
     worst,
 )
-from distbench.results.gates.pairing import is_among, pair_setups
+from distbench.results.gates.pairing import pair_setups
 from distbench.results.gates.verdicts import ASPECTS, Judgement, judge
+from distbench.results.gates.work import FOUND, is_among
 from distbench.results.setups import Setup, group_launches, label_setups, short_key, show
 from distbench.results.terminal import CommandParser, one_line, percentage, print_lines
 from distbench.units import format_size
+
+_MOST_NOTE_CHARACTERS = 1000  # room for the causes of several kinds of failure
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
     rules = Rules(
         options.tolerance, options.memory_tolerance, options.compile_tolerance, options.noise, across
     )
-    judgements = compare(find_launches([options.base]), find_launches([options.new], allow_empty=True), rules)
+    judgements = compare(*find_sides(options.base, options.new), rules)
     labels = _labels(judgements)
     if options.json:
         print(json.dumps(_as_json(judgements, labels)))
@@ -75,7 +78,7 @@ def compare(base: Sequence[Launch], new: Sequence[Launch], rules: Rules) -> list
     """The worst comes last, where a terminal leaves it in sight."""
     sides = group_launches(base), group_launches(new)
     if rules.across:
-        keys = {key for side in sides for setup in side for key in setup.facts}
+        keys = {key for side in sides for setup in side for key in setup.facts | setup.digests} | set(FOUND)
         for name in rules.across:
             if not any(is_among(key, [name]) for key in keys):
                 raise unknown("key", name, map(short_key, keys), most=10)
@@ -171,7 +174,8 @@ def _finding_lines(judgement: Judgement) -> Iterator[str]:
         if finding.note:
             notes.setdefault(finding.note, []).append(finding.figure)
     for note, figures in notes.items():
-        yield f"  - {figures[0]}: {one_line(note)}" if len(figures) == 1 else f"  - {one_line(note)}"
+        text = one_line(note, _MOST_NOTE_CHARACTERS)
+        yield f"  - {figures[0]}: {text}" if len(figures) == 1 else f"  - {text}"
 
 
 def _value(value: Any, finding: Finding) -> str:

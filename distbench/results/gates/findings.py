@@ -78,7 +78,7 @@ def judge_launches(
 
     ratio = launch_ratio(before, after, noise, blank.confidence)
     cost, least, most = ratio.value, ratio.low, ratio.high
-    if blank.unit in ("tokens/s", "x"):  # more is better
+    if blank.unit in ("tokens/s", "sequences/s", "x"):  # more is better
         cost, least, most = 1 / cost, 1 / most, 1 / least
     verdict, note = side_of(cost, tolerance), None
     if not {REGRESSED: least > 1, IMPROVED: most < 1, UNCHANGED: most <= 1 + tolerance}[verdict]:

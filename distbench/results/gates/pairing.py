@@ -2,14 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from functools import partial
 
-from distbench.results.setups import ABSENT, RESOLVED_LATE, Setup, short_key
-
-# They change how much is measured or checked, and not the work of a step.
-_HARMLESS = ("seed", "steps", "warmup", "accuracy", "profile", "reference_memory", "model.torchbench")
-_HARDWARE = ("devices", "threads")
+from distbench.results.gates.work import HARDWARE, HARMLESS, is_among, is_chosen
+from distbench.results.setups import ABSENT, RESOLVED_LATE, Facts, Setup, launch_identity
 
 
 @dataclass(frozen=True)
@@ -18,59 +15,78 @@ class Pair:
     new: Setup | None
 
 
-def is_among(key: str, names: Sequence[str]) -> bool:
-    """`parallel` stands for parallel.name and every other key below it."""
-    return any(name in (key, short_key(key)) or key.startswith(f"{name}.") for name in names)
-
-
 def pair_setups(base: Sequence[Setup], new: Sequence[Setup], across: Sequence[str] = ()) -> list[Pair]:
     """`across` names keys that may differ. A setup without a partner is paired with None."""
     groups: dict[str, tuple[list[Setup], list[Setup]]] = defaultdict(lambda: ([], []))
     for side, setups in enumerate((base, new)):
-        for setup in setups:
+        # Sorted, so that among equally close partners the names of folders do not choose.
+        for setup in sorted(setups, key=lambda s: (s.model, repr(sorted((s.facts | s.digests).items())))):
             groups["" if "model" in across else setup.model][side].append(setup)
-    return [pair for group in groups.values() for pair in _pair_one_model(*group, across)]
+    return [_without_copies(pair) for group in groups.values() for pair in _pair_one_model(*group, across)]
+
+
+def _without_copies(pair: Pair) -> Pair:
+    """Where NEW holds a copy of BASE beside launches of its own, the copy would hide a change."""
+    base, new = pair.base, pair.new
+    if not base or not new or len(new.launches) <= len(base.launches):
+        return pair
+    copied = {launch_identity(launch.result) for launch in base.launches}
+    own = [launch for launch in new.launches if launch_identity(launch.result) not in copied]
+    return Pair(base, replace(new, launches=own)) if len(own) + len(copied) == len(new.launches) else pair
 
 
 def _pair_one_model(base: list[Setup], new: list[Setup], across: Sequence[str]) -> list[Pair]:
     if len(base) == len(new) == 1:
         return [Pair(base[0], new[0])]  # if they differ, saying how helps more than calling one missing
-    base_keys, new_keys = ({key for setup in side for key in setup.facts} for side in (base, new))
-    keys = base_keys | new_keys
+    base_keys, new_keys = ({key for s in side for key in s.facts | s.digests} for side in (base, new))
+    keys, one_sided = base_keys | new_keys, base_keys ^ new_keys
     environment = {key for setup in (*base, *new) for key in setup.environment}
-    one_sided = base_keys ^ new_keys
+    # A key that one side lacks tells setups apart only where somebody chose its value.
+    facts = {
+        setup: {
+            k: v for k, v in (setup.facts | setup.digests).items() if k in environment or k not in one_sided
+        }
+        | {key: setup.settings[key] for key in one_sided if is_chosen(setup, key)}
+        for setup in (*base, *new)
+    }
     # Each round ignores more keys than the last, so the closest partners find each other first.
-    rounds = [
+    same_request = [
         set(),
-        {key for key in one_sided if not key.startswith("model.config.")},
-        environment - set(_HARDWARE),
-        one_sided,
-        {key for key in keys if key in _HARMLESS or is_among(key, across)},
-        environment,
-        set(RESOLVED_LATE),
+        environment & one_sided,
+        environment - set(HARDWARE),
+        {key for setup in (*base, *new) for key in setup.digests},
+        {key for key in keys if key in HARMLESS or is_among(key, across)},
     ]
     pairs: list[Pair] = []
-    for ignored in rounds:
+    match = partial(_match, facts=facts, accept=partial(_asked_alike, across=across), pairs=pairs)
+    alone = base
+    for ignored in (*same_request, environment, set(RESOLVED_LATE), one_sided):
         keys -= ignored
-        base, new = _match(base, new, sorted(keys), lambda a, b: _asked_alike(a, b, across), pairs)
-    return [*pairs, *(Pair(setup, None) for setup in base), *(Pair(None, setup) for setup in new)]
+        alone, new = match(alone, new, sorted(keys))
+    # NEW may hold a point both as BASE has it and upgraded. The first must not take BASE from the second.
+    keys = base_keys | new_keys
+    for ignored in same_request:
+        keys -= ignored
+        _, new = match(base, new, sorted(keys))
+    return [*pairs, *(Pair(setup, None) for setup in alone), *(Pair(None, setup) for setup in new)]
 
 
 def _match(
     base: list[Setup],
     new: list[Setup],
     keys: list[str],
+    facts: dict[Setup, Facts],
     accept: Callable[[Setup, Setup], bool],
     pairs: list[Pair],
 ) -> tuple[list[Setup], list[Setup]]:
     """Adds the pairs that agree on `keys`, and returns the setups that are left."""
     buckets: dict[tuple, list[Setup]] = defaultdict(list)
-    for setup in reversed(base):
-        buckets[tuple(setup.facts.get(key, ABSENT) for key in keys)].append(setup)
+    for setup in reversed(base if new else []):
+        buckets[tuple(facts[setup].get(key, ABSENT) for key in keys)].append(setup)
     paired, unpaired = set(), []
     refused: set[tuple] = set()
     for setup in new:
-        values = tuple(setup.facts.get(key, ABSENT) for key in keys)
+        values = tuple(facts[setup].get(key, ABSENT) for key in keys)
         # What a bucket has refused once it will refuse again, and asking it each time would be quadratic.
         asked = (values, *((setup.settings.get(key), setup.typed(key)) for key in RESOLVED_LATE))
         bucket = [] if asked in refused else buckets.get(values, [])
@@ -96,33 +112,3 @@ def _asked_alike(base: Setup, new: Setup, across: Sequence[str]) -> bool:
         or (key in ("device", "precision") and not base.typed(key) and not new.typed(key))
         for key in RESOLVED_LATE
     )
-
-
-def differences(base: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    if base == new:
-        return {}
-    both = {key: (base.get(key, ABSENT), new.get(key, ABSENT)) for key in base | new}
-    return {key: values for key, values in both.items() if values[0] != values[1]}
-
-
-def other_work(base: Setup, new: Setup, across: Sequence[str]) -> list[str]:
-    """The keys whose difference means that the two did not do the same work."""
-    keys = []
-    for key, values in differences(base.settings, new.settings).items():
-        if key in _HARMLESS or is_among(key, across):
-            continue
-        if key in RESOLVED_LATE and (base.unresolved(key) or new.unresolved(key)):
-            continue
-        # A key that one release lacks is no change, unless it is an override of the architecture.
-        overridden = key.startswith("model.config.") and (base.typed(key) or new.typed(key))
-        if ABSENT not in values or overridden:
-            keys.append(key)
-    sizes = {setup.median(lambda result: result.model.parameters) for setup in (base, new)} - {None}
-    on_purpose = any(name.partition(".")[0] in ("model", "size") for name in across)
-    return keys or (["model.parameters"] if len(sizes) > 1 and not on_purpose else [])
-
-
-def other_hardware(base: Setup, new: Setup, across: Sequence[str]) -> list[str]:
-    """The keys whose difference means that times say nothing about the software."""
-    changed = differences(base.environment, new.environment)
-    return [key for key in _HARDWARE if key in changed and key not in across]

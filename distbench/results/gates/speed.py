@@ -2,11 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from statistics import geometric_mean
+from statistics import fmean, geometric_mean, median
 
 from distbench.results.gates.findings import (
     IMPROVED,
     INCONCLUSIVE,
+    NOT_COMPARABLE,
     REGRESSED,
     UNCHANGED,
     Finding,
@@ -14,12 +15,18 @@ from distbench.results.gates.findings import (
     judge_launches,
     side_of,
 )
+from distbench.results.gates.work import changed_settings
+from distbench.results.health import stalled_steps
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup, arm_figure
 from distbench.results.stats import disturbance
 
 # Each further look at the same launches is a further chance of a false alarm, so it must be surer.
 _SECOND_LOOK = 0.99
+_LEAST_MEAN_CHANGE = 0.10  # the mean is noisier than the median, since each disturbed step moves it
+_STEP_SIZE = ("batch_size", "grad_accum", "world_size", "generate.num_return_sequences")
+_STEP_LENGTH = ("seq_len", "compile.dynamic", "generate.max_new_tokens")
+_RATES = {"tokens/s": "tokens_per_s", "sequences/s": "sequences_per_s"}
 _OF_GENERATION = (("ttft_ms", "first token", "ms"), ("decode_tokens_per_s", "decoding", "tokens/s"))
 
 
@@ -33,6 +40,9 @@ def judge_speed(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
     tolerance, noise = rules.speed_tolerance, assumed_noise(base, new, rules)
     eager, compiled = (_step(base, new, arm, tolerance, noise) for arm in ARMS)
     yield from filter(None, (eager, compiled))
+    for arm, typical in zip(ARMS, (eager, compiled), strict=True):
+        if typical and typical.change is not None:
+            yield from _slow_steps(base, new, arm, typical, tolerance)
     if eager and compiled and compiled.verdict == INCONCLUSIVE and eager.verdict != IMPROVED:
         yield from _lost_speedup(base, new, rules)
     for arm in ARMS:
@@ -44,10 +54,16 @@ def judge_speed(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
 
 def _step(base: Setup, new: Setup, arm: str, tolerance: float, noise: float) -> Finding | None:
     arms = [getattr(result, arm) for result in (*base.good, *new.good)]
-    if len({figures.tokens_per_step for figures in arms if figures} - {None}) > 1:
+    tokens = {figures.tokens_per_step for figures in arms if figures}
+    changed = changed_settings(base, new)
+    if None in tokens and any(key in changed for key in _STEP_LENGTH):
+        note = "the sequences differ in length, and their tokens were not counted"
+        return Finding("speed", f"{arm} throughput", NOT_COMPARABLE, note=note)
+    if len(tokens - {None}) > 1 or (None in tokens and any(key in changed for key in _STEP_SIZE)):
         # Steps of different sizes compare only by their rate.
-        blank = Finding("speed", f"{arm} throughput", "", unit="tokens/s")
-        return judge_launches(blank, base, new, arm_figure(arm, "tokens_per_s"), tolerance, noise)
+        unit = "sequences/s" if None in tokens else "tokens/s"
+        blank = Finding("speed", f"{arm} throughput", "", unit=unit)
+        return judge_launches(blank, base, new, arm_figure(arm, _RATES[unit]), tolerance, noise)
     blank = Finding("speed", f"{arm} median step", "", unit="ms")
     typical = judge_launches(blank, base, new, arm_figure(arm, "step_ms"), tolerance, noise)
     # The fastest of more steps is faster, so only equal numbers of them compare.
@@ -88,6 +104,51 @@ def _step(base: Setup, new: Setup, arm: str, tolerance: float, noise: float) -> 
         return typical
     scaled = "; it is scaled by each launch's matmul rate" if rates else ""
     return replace(steady, note=f"it decides because the median step is too noisy{scaled}")
+
+
+def _slow_steps(base: Setup, new: Setup, arm: str, typical: Finding, tolerance: float) -> Iterator[Finding]:
+    """The median ignores up to half of the steps, which a job pays for all the same. The mean shows them."""
+    timed = [getattr(result, arm) for result in (*base.good, *new.good)]
+    counts = {len(figures.samples_ms) if figures else 0 for figures in timed}
+    if min(counts) < 3:
+        return
+    rate = _RATES.get(str(typical.unit))
+
+    def unevenness(result: Result, dropped: int = int(len(counts) > 1)) -> float:
+        """One slow step weighs more among fewer steps, so it is dropped where their numbers differ."""
+        samples = sorted(getattr(result, arm).samples_ms)
+        return fmean(samples[: len(samples) - dropped]) / median(samples)
+
+    def mean(result: Result) -> float:
+        figures = getattr(result, arm)
+        if rate:
+            return (getattr(figures, rate) or 0) / unevenness(result)
+        return median(figures.samples_ms) * unevenness(result)
+
+    # One step of a launch may be chance, so without repeats the noise is what the slowest one adds.
+    noise = max(unevenness(result, 0) / unevenness(result, 1) - 1 for result in (*base.good, *new.good))
+    figure = f"{arm} mean {'throughput' if rate else 'step'}"
+    blank = Finding("speed", figure, "", unit=typical.unit, confidence=_SECOND_LOOK)
+    found = judge_launches(blank, base, new, mean, tolerance, noise)
+    uneven = judge_launches(replace(blank, unit=None), base, new, unevenness, tolerance, noise)
+    before, after = base.median(mean), new.median(mean)
+    if not (found and uneven and before and after):
+        return
+    # The middle launch must show it, so that a disturbed launch or two raise no alarm.
+    slower = (before / after if rate else after / before) > 1 + max(_LEAST_MEAN_CHANGE, tolerance)
+    stalls = sorted(filter(None, (stalled_steps(getattr(result, arm)) for result in new.good)))
+    note = (
+        f"in {len(stalls)} of NEW's {len(new.good)} launch(es), steps stalled: {stalls[-1]}"
+        if stalls
+        else None
+    )
+    if slower and found.verdict == uneven.verdict == REGRESSED:
+        yield replace(found, note=note or "some steps are slower, which the median does not show")
+    elif slower and typical.verdict in (UNCHANGED, IMPROVED):
+        doubt = "some steps are slower, which a busy machine may explain; run both sides with more repeats"
+        yield replace(found, verdict=INCONCLUSIVE, note=note or doubt)
+    elif note:
+        yield replace(found, verdict=INCONCLUSIVE, note=note, gates=False)
 
 
 def _machine_rates(base: Setup, new: Setup) -> tuple[float, float] | None:

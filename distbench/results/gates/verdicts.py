@@ -24,14 +24,18 @@ from distbench.results.gates.findings import (
     side_of,
     worst,
 )
-from distbench.results.gates.pairing import Pair, differences, other_hardware, other_work
+from distbench.results.gates.losses import judge_losses
+from distbench.results.gates.pairing import Pair
 from distbench.results.gates.speed import assumed_noise, judge_speed
+from distbench.results.gates.statuses import judge_statuses
+from distbench.results.gates.work import differences, judge_work, other_hardware, other_work, refusal
 from distbench.results.record import Result
-from distbench.results.setups import ARMS, Setup, arm_figure, short_key
+from distbench.results.setups import ARMS, Setup, arm_figure
 from distbench.results.stats import launch_ratio
 
 ASPECTS = ("speed", "memory", "compile_time", "graph_breaks", "accuracy")
 _LEAST_COMPILE_CHANGE_S = 1.0
+_LEAST_PEAK_OUTLIER = 0.10  # over the highest of BASE
 
 
 @dataclass
@@ -55,13 +59,14 @@ def judge(pair: Pair, rules: Rules) -> Judgement:
         return Judgement(pair, FAILED if new.failed else ADDED)
 
     findings = list(_figures(base, new, rules)) if base.good and new.good else []
-    findings += [*_graph_breaks(base, new), *_accuracy(base, new)]
+    findings += [*_graph_breaks(base, new), *judge_statuses(base, new)]
     if keys := other_hardware(base, new, rules.across):
         findings = [_refused(f, keys) if f.aspect in ("speed", "compile_time") else f for f in findings]
-    verdicts = [STILL_FAILING] if new.failed and new.status == base.status else []
+    verdicts = [STILL_FAILING] if new.failed else []  # a worse failure has its finding, which outranks this
     if keys := other_work(base, new, rules.across):
         findings = [_refused(finding, keys) for finding in findings]
         verdicts = [FAILED if new.failed else NOT_COMPARABLE]
+    findings += judge_work(base, new, rules.across)
     verdict = worst([*verdicts, *(finding.verdict for finding in findings if finding.gates)])
     return Judgement(
         pair,
@@ -73,8 +78,7 @@ def judge(pair: Pair, rules: Rules) -> Judgement:
 
 
 def _refused(finding: Finding, keys: list[str]) -> Finding:
-    names = [short_key(key).replace("model.parameters", "model") for key in keys]
-    note = f"they differ in {', '.join(keys)}; to judge them all the same, add --across {','.join(names)}"
+    note = refusal(keys)
     return replace(finding, verdict=NOT_COMPARABLE, change=None, interval=None, note=note, gates=True)
 
 
@@ -83,6 +87,7 @@ def _figures(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
     for arm in ARMS:
         yield from _memory(base, new, arm, rules)
     yield from _compile_time(base, new, rules)
+    yield from judge_losses(base, new, rules.across)
 
 
 def _memory(base: Setup, new: Setup, arm: str, rules: Rules) -> Iterator[Finding]:
@@ -99,6 +104,9 @@ def _memory(base: Setup, new: Setup, arm: str, rules: Rules) -> Iterator[Finding
         if spread.low <= 1 <= spread.high:
             verdict = INCONCLUSIVE
             note = advice(spread.noise, False, abs(ratio - 1), min(len(before), len(after)))
+    highest = max(after) / max(before) - 1
+    if verdict in (UNCHANGED, IMPROVED) and highest > max(_LEAST_PEAK_OUTLIER, rules.memory_tolerance):
+        verdict, note = INCONCLUSIVE, f"one launch of NEW peaked {highest:.0%} above every launch of BASE"
     yield replace(blank, verdict=verdict, base=median(before), new=median(after), change=ratio - 1, note=note)
 
 
@@ -131,9 +139,11 @@ def _compile_time(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
         and abs(found.new - found.base) < _LEAST_COMPILE_CHANGE_S
     ):
         found = replace(found, verdict=UNCHANGED, interval=None, note=None)
-    # With a warm cache nobody asked about compile time, so doubt about it does not hold the gate up.
+    # With a warm cache nobody asked about compile time, so doubt about it does not hold the gate up,
+    # unless it looks too long: one launch that is slower still widens the interval, and must not clear it.
     asked = new.settings.get("compile.cache") == "cold"
-    yield replace(found, gates=asked or found.verdict not in (INCONCLUSIVE, NOT_COMPARABLE))
+    too_long = (found.change or 0) > rules.compile_tolerance
+    yield replace(found, gates=asked or too_long or found.verdict not in (INCONCLUSIVE, NOT_COMPARABLE))
 
 
 def _graph_breaks(base: Setup, new: Setup) -> Iterator[Finding]:
@@ -156,23 +166,3 @@ def _graph_breaks(base: Setup, new: Setup) -> Iterator[Finding]:
     fresh = f"new: {'; '.join(sorted(now - old)[:3])}" if now - old else None
     verdict = REGRESSED if after > before else IMPROVED if after < before else UNCHANGED
     yield replace(blank, verdict=verdict, note=fresh)
-
-
-def _accuracy(base: Setup, new: Setup) -> Iterator[Finding]:
-    blank = Finding("accuracy", "status", "", base.status, new.status)
-    scopes = [setup.worst.accuracy and setup.worst.accuracy.scope for setup in (base, new)]
-    if new.failed:
-        verdict = UNCHANGED if base.status == new.status != "running" else REGRESSED
-        yield replace(blank, verdict=verdict, note=new.cause)
-    elif new.status == "unchecked":
-        if base.status in ("pass", "fail_accuracy", "eager_two_runs_differ"):
-            yield replace(
-                blank, verdict=NOT_COMPARABLE, note="NEW was not checked; run it with accuracy=true"
-            )
-        elif base.failed:
-            yield replace(blank, verdict=IMPROVED, note="it runs now, but its accuracy was not checked")
-    elif base.status == "unchecked":
-        yield replace(blank, verdict=NOT_COMPARABLE, note="BASE was not checked", gates=False)
-    else:
-        note = "NEW was checked on fewer layers" if scopes == ["full", "reduced"] else None
-        yield replace(blank, verdict=IMPROVED if base.failed else UNCHANGED, note=note)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distbench.results.finding import Launch
+from distbench.results.health import diverging_loss, stalled_steps
 from distbench.results.record import GOOD_STATUSES
 from distbench.results.report.standings import Contest, Entry, Margin, hold_contests, name_workloads
 from distbench.results.setups import (
@@ -101,7 +102,15 @@ def lead_sentences(contest: Contest) -> list[str]:
             f"Least memory: {entry_name(leanest)}, with {format_size(leanest.memory)} against "
             f"{format_size(winner.memory)}, at {leanest.rate / winner.rate:.0%} of the speed."
         )
-    return sentences or ["Nothing else ran this workload."]
+    return [*(sentences or ["Nothing else ran this workload."]), *_cautions(winner)]
+
+
+def _cautions(winner: Entry) -> list[str]:
+    """What the winner's median hides."""
+    launches = winner.setup.good
+    stalls = (stalled_steps(arm) for result in launches if (arm := getattr(result, winner.arm)))
+    found = (sorted(filter(None, kind)) for kind in (stalls, map(diverging_loss, launches)))
+    return [f"Caution: in {len(said)} of {len(launches)} launch(es), {said[-1]}." for said in found if said]
 
 
 def _margin_sentence(winner: Entry, margin: Margin) -> str:

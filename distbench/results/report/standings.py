@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from distbench.results.record import Result
-from distbench.results.setups import Setup, arm_figure, label_setups
+from distbench.results.setups import Facts, Setup, arm_figure, label_setups, telling_digests
 from distbench.results.stats import LAUNCH_NOISE, disturbance, launch_ratio
 
 # A token of one workload is not a token of another. Every other key is a way to get the work done.
@@ -92,8 +92,7 @@ class Contest:
 
 def name_workloads(setups: Sequence[Setup]) -> dict[Setup, str]:
     """Two setups get the same name exactly if they did the same work."""
-    stand_ins: dict[frozenset, Setup] = {}
-    of_setup = {}
+    asked_alike: dict[frozenset, tuple[Facts, list[Setup]]] = {}
     for setup in setups:
         groups = ("model.config.", f"{setup.settings.get('task')}.")  # generate.* counts only in that task
         work = {
@@ -101,7 +100,13 @@ def name_workloads(setups: Sequence[Setup]) -> dict[Setup, str]:
             for key, value in setup.settings.items()
             if key in _WORKLOAD_KEYS or key.startswith(groups)
         }
-        of_setup[setup] = stand_ins.setdefault(frozenset(work.items()), Setup(work, {}, setup.launches))
+        asked_alike.setdefault(frozenset(work.items()), (work, []))[1].append(setup)
+    stand_ins: dict[tuple, Setup] = {}
+    of_setup = {}
+    for asked, (work, group) in asked_alike.items():
+        for setup, digests in telling_digests(group).items():  # a file may have changed under its name
+            stand_in = Setup(work, {}, setup.launches, digests)
+            of_setup[setup] = stand_ins.setdefault((asked, frozenset(digests.items())), stand_in)
     names = {}
     for stand_in, label in label_setups(list(stand_ins.values())).items():
         always = (key for key in ("size", "task", "seq_len") if f" {key}=" not in label)
@@ -163,5 +168,5 @@ def scaling_curves(contests: Sequence[Contest]) -> list[list[tuple[Contest, Entr
                 for item in entry.setup.facts.items()
                 if item[0] not in ("world_size", "nodes", "threads") and not item[0].startswith("variables.")
             )
-            curves[same, entry.arm].setdefault(contest.ranks or 0, (contest, entry))
+            curves[contest.workload, same, entry.arm].setdefault(contest.ranks or 0, (contest, entry))
     return [[curve[ranks] for ranks in sorted(curve)] for curve in curves.values() if len(curve) > 1]

@@ -1,0 +1,170 @@
+"""Whether two setups did the same work, by their configs, their digests and what their models held."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cache, partial
+from typing import Any
+
+import yaml
+
+from distbench.config import Config
+from distbench.results.gates.findings import NOT_COMPARABLE, Finding
+from distbench.results.record import Result
+from distbench.results.setups import ABSENT, RESOLVED_LATE, Facts, Setup, flatten, short_key
+
+# They change how much is measured or checked, and not the work of a step.
+HARMLESS = ("seed", "steps", "warmup", "accuracy", "profile", "reference_memory", "model.torchbench")
+HARDWARE = ("devices", "threads")
+_COUNTS = ("parameters", "trainable_parameters", "idle_parameters")
+_ARCHITECTURE = (
+    *("size", "model.name", "model.architecture", "model.hub", "model.build", "model.kind", "model.config"),
+    *("digests.model_source", "digests.hub_config"),
+)
+# What a run finds and nobody sets: what it is called, and the keys that it follows from.
+FOUND = {
+    "digests.data": ("the text of the data file", ("data",)),
+    "digests.tokenizer": ("the tokenizer", ("model.hub",)),
+    "digests.hub_config": ("the model's config.json", ("model.hub",)),
+    "digests.end_tokens": ("the model's generation_config.json", ("model.hub",)),
+    "digests.weights": ("the pretrained weights", ("model.hub",)),
+    "digests.model_source": ("the model's source", ("model.build", "model.hub")),
+    "digests.batch_source": ("the source of model.batch", ("model.batch",)),
+    "model.parameters": ("the number of parameters", _ARCHITECTURE),
+    "model.trainable_parameters": ("the number of trainable parameters", _ARCHITECTURE),
+    "model.idle_parameters": ("the number of parameters that never run", (*_ARCHITECTURE, "task")),
+    "levers": (
+        "the levers that act",
+        (*_ARCHITECTURE, *RESOLVED_LATE, "model.wrap", "recipe", "tuned", "task", "parallel", "compile.name"),
+    ),
+    "loss": ("the loss", ()),
+}
+
+
+def is_among(key: str, names: Sequence[str]) -> bool:
+    """`parallel` stands for parallel.name and every other key below it."""
+    return any(name in (key, short_key(key)) or key.startswith(f"{name}.") for name in names)
+
+
+def may_differ(key: str, across: Sequence[str]) -> bool:
+    """Whether `across` names this key, or one that it follows from."""
+    causes = FOUND[key][1] if key in FOUND else ()
+    return (
+        is_among(key, across)
+        or any(is_among(cause, across) for cause in causes)
+        or any(is_among(name, causes) for name in across)
+    )
+
+
+def differences(base: dict[str, Any], new: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    if base == new:
+        return {}
+    both = {key: (base.get(key, ABSENT), new.get(key, ABSENT)) for key in base | new}
+    return {key: values for key, values in both.items() if values[0] != values[1]}
+
+
+def is_chosen(setup: Setup, key: str) -> bool:
+    """Whether a key that the other side lacks asks for something. At its default it changes nothing."""
+    if key not in setup.settings:
+        return False
+    if key.startswith("model.config."):
+        return True
+    value, default = setup.settings[key], _defaults().get(key, "auto")
+    # Of a key that the run resolves, or that this release does not know, only the command line tells.
+    return value != default and (default != "auto" or setup.typed(key))
+
+
+@cache
+def _defaults() -> Facts:
+    from distbench.compose import conf_dir  # Hydra is slow to import, and few comparisons get here
+
+    stored = yaml.safe_load((conf_dir() / "config.yaml").read_text(encoding="utf-8"))
+    return flatten(_schema_defaults(Config)) | flatten(stored)
+
+
+def _schema_defaults(schema: Any) -> dict[str, Any]:
+    values = {}
+    for entry in fields(schema):
+        if is_dataclass(entry.type):
+            values[entry.name] = _schema_defaults(entry.type)
+        elif entry.default is not MISSING:
+            values[entry.name] = entry.default
+        elif entry.default_factory is not MISSING:
+            values[entry.name] = entry.default_factory()
+    return values
+
+
+def changed_settings(base: Setup, new: Setup) -> list[str]:
+    """The keys for which the two asked for something else."""
+    return [
+        key
+        for key, values in differences(base.settings, new.settings).items()
+        if not (key in RESOLVED_LATE and (base.unresolved(key) or new.unresolved(key)))
+        and (ABSENT not in values or is_chosen(base, key) or is_chosen(new, key))
+    ]
+
+
+def changed_facts(base: Setup, new: Setup) -> dict[str, tuple[Any, Any]]:
+    """The digests and counts of parameters that both sides have, where they differ."""
+    changed = {
+        key: pair for key, pair in differences(base.digests, new.digests).items() if ABSENT not in pair
+    }
+    for name in _COUNTS:
+        before, after = (sorted(set(setup.values(partial(_count, name)))) for setup in (base, new))
+        if before and after and before != after:
+            old, now = (" or ".join(f"{count:,}" for count in side) for side in (before, after))
+            changed[f"model.{name}"] = old, now
+    return changed
+
+
+def _count(name: str, result: Result) -> int | None:
+    return getattr(result.model, name)
+
+
+def other_work(base: Setup, new: Setup, across: Sequence[str]) -> list[str]:
+    """The keys whose difference means that the two did not do the same work, without their consequences."""
+    keys = [key for key in changed_settings(base, new) if key not in HARMLESS and not is_among(key, across)]
+    for key in changed_facts(base, new):
+        if not may_differ(key, [*across, *keys]):
+            keys.append(key)
+    return keys
+
+
+def other_hardware(base: Setup, new: Setup, across: Sequence[str]) -> list[str]:
+    """The keys whose difference means that times say nothing about the software."""
+    changed = differences(base.environment, new.environment)
+    return [key for key in HARDWARE if key in changed and key not in across]
+
+
+def refusal(keys: Sequence[str]) -> str:
+    what = ", ".join(FOUND[key][0] if key in FOUND else key for key in keys)
+    return f"they differ in {what}; to judge them all the same, add --across {','.join(map(short_key, keys))}"
+
+
+def judge_work(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Finding]:
+    """What differs although no config shows it, and what could not be told."""
+    keys = other_work(base, new, across)
+    for key, values in changed_facts(base, new).items():
+        note = refusal(keys) if keys else None
+        yield Finding("work", key, NOT_COMPARABLE, *values, note=note, gates=bool(keys))
+    if not base.good or not new.good:
+        return
+    if bool(base.digests) != bool(new.digests) and not changed_settings(base, new):
+        side = "NEW" if base.digests else "BASE"
+        note = f"{side} has none, so its data and its model's files are taken to be the same"
+        yield Finding("work", "digests", NOT_COMPARABLE, note=note, gates=False)
+    yield from _levers(base, new, across)
+
+
+def _levers(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Finding]:
+    """A lost lever leaves the figures to be judged, since its cost is what the user wants to know."""
+    before, after = (set.intersection(*(set(r.levers) for r in setup.good)) for setup in (base, new))
+    lost, gained = ", ".join(sorted(before - after)), ", ".join(sorted(after - before))
+    gates = bool(lost) and not may_differ("levers", across)
+    notes = [
+        f"{lost} stopped acting" if lost else "",
+        f"{gained} began to act" if gained else "",
+        "to accept that, add --across levers" if gates else "",
+    ]
+    if lost or gained:
+        note = "; ".join(filter(None, notes))
+        yield Finding("work", "levers", NOT_COMPARABLE, len(before), len(after), note=note, gates=gates)
