@@ -16,6 +16,7 @@ from distbench.jobs.grid import expand, named_sweeps, read_settings
 from distbench.jobs.job import first_record
 from distbench.jobs.points import compose_points, place_points
 from distbench.jobs.ranking import print_ranking
+from distbench.models.digests import find_digests
 from distbench.results.record import Arm, Failure
 from distbench.results.store import save_result
 
@@ -118,9 +119,10 @@ def test_ranks_read_the_config_that_the_sweep_checked(root):
         assert load_config(point.arguments) == point.config
 
 
-def store(point, tokens_per_s, status="pass", threads=1):
+def store(point, tokens_per_s, status="pass", threads=1, digests=()):
     result = first_record(point.config, point.arguments, point.world_size)
     result.environment |= {"devices": ["a CPU"] * point.nproc, "threads": threads}
+    result.digests = dict(digests)
     result.eager = Arm(step_ms=999.0, tokens_per_s=1.0, sequences_per_s=0.1)
     result.compiled = Arm(step_ms=10.0, tokens_per_s=tokens_per_s, sequences_per_s=tokens_per_s / 10)
     result.status, result.error = status, None if status == "pass" else Failure(1, "[red]\x1b[2Jfull")
@@ -251,3 +253,18 @@ def test_no_point_starts_if_a_later_one_cannot_work(outcome, name):
     assert launch.code == 2
     assert "distbench: at parallel=hsdp: parallel=hsdp cannot split 3 rank(s)" in launch.output
     assert not (launch.folder / "out").exists()
+
+
+def test_a_resumed_sweep_warns_that_its_data_has_changed(tmp_path, capsys):
+    text = tmp_path / "book.txt"
+    text.write_text("one edition")
+    keys = ("model=llama", f"data={text}", "device=cpu", "nproc=1", "seed=0,1")
+    points = points_of(tmp_path, *keys)
+    for point in points:
+        store(point, 100, digests=find_digests(point.config))
+    text.write_text("another edition")
+    store(points_of(tmp_path, *keys[:-1], "seed=2")[0], 100, digests=find_digests(points[0].config))
+    assert cli.main(["sweep", *keys[:-1], "seed=0,1,2", f"output_dir={tmp_path}", "--dry-run"]) == 0
+    warning, rest = capsys.readouterr().err.splitlines()
+    assert warning.startswith("warning: the digest of data has changed since 2 finished point(s) ran")
+    assert rest == "0 of 3 point(s) would run"

@@ -3,18 +3,20 @@
 In the supervisor itself, torch would hold host memory and a CUDA context throughout the sweep.
 """
 
+import importlib
 import os
 import signal
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from distbench.config import Config
 from distbench.errors import BadInput
-from distbench.jobs.points import Point, counter, refusal
+from distbench.jobs.points import Point, counter, is_due, refusal, stored_result
 from distbench.jobs.processes import usable_cpus
 from distbench.jobs.progress import say
 
@@ -69,6 +71,25 @@ class Checker:
                 raise refusal(point.varied, error) from None
             seen.add(shape)
             count()
+
+    def warn_of_changed_files(self, points: Sequence[Point], retry: bool) -> None:
+        """Says if the results that a resumed sweep keeps were measured on other data or code than today's."""
+        current: dict[str, dict[str, str]] = {}
+        stale: dict[str, list[Point]] = {}
+        for point in points:
+            result, config = stored_result(point), point.config
+            if not result or not result.digests or is_due(result, retry):
+                continue
+            files = repr([replace(config.model, config={}), config.data, config.task])
+            if files not in current:
+                current[files] = self.ask(_find_digests, config) or {}
+            if changed := [n for n, now in current[files].items() if result.digests.get(n, now) != now]:
+                stale.setdefault(", ".join(changed), []).append(point)
+        for names, old in stale.items():
+            say(
+                f"warning: the digest of {names} has changed since {len(old)} finished point(s) ran, "
+                f"such as {old[0].title}. Their results are kept; to measure them again, use a new output_dir"
+            )
 
     def ask(self, function: Callable[..., Any], config: Config, *more: object) -> Any:
         """None if the function failed, crashed or hung."""
@@ -136,6 +157,17 @@ def _prepare(config: Config, nodes: int, nproc: int, here: bool) -> bool:
         config = _without_gpu(config)
     prepare(config, choose_device(config.device, 0, nproc), nodes * nproc, nproc)
     return True
+
+
+def _find_digests(config: Config) -> dict[str, str]:
+    from distbench.models.digests import UNREADABLE, find_digests
+    from distbench.models.sources import module_of
+
+    for function in filter(None, (config.model.build, config.model.batch)):
+        # As in a run, since a module may extend the path that its own imports are found on.
+        with suppress(Exception):
+            importlib.import_module(module_of(function))
+    return {name: digest for name, digest in find_digests(config).items() if digest != UNREADABLE}
 
 
 def _without_gpu(config: Config) -> Config:

@@ -63,6 +63,7 @@ def main(arguments: Sequence[str]) -> int:
         placed = place_points(points, chosen, repeats)
         due = [point for point in placed if is_due(stored_result(point), options.retry)]
         checker.check(due, here=True)
+        checker.warn_of_changed_files(placed, options.retry)
     if options.dry_run:
         for point in due:
             say(point.title)
