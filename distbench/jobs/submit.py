@@ -69,10 +69,11 @@ def main(arguments: Sequence[str]) -> int:
         return placed, [point for point in placed if is_due(stored_result(point), options.retry)]
 
     placed, due = place()
-    if not due:
-        return EXIT_GOOD if print_ranking(placed, root) else EXIT_FAILED
     with Checker(options.config_dir) as checker:
         checker.check(due, here=False)
+        checker.warn_of_changed_files(placed, options.retry)
+    if not due:
+        return EXIT_GOOD if print_ranking(placed, root) else EXIT_FAILED
     if not options.dry_run:
         root = output_folder(first, "sweep" if is_sweep else first.model.name).absolute()
         placed, due = place()
