@@ -136,7 +136,7 @@ def other_hardware(base: Setup, new: Setup, across: Sequence[str]) -> list[str]:
 
 
 def refusal(keys: Sequence[str]) -> str:
-    what = ", ".join(FOUND[key][0] if key in FOUND else key for key in keys)
+    what = " and ".join(FOUND[key][0] if key in FOUND else key for key in keys)
     return f"they differ in {what}; to judge them all the same, add --across {','.join(map(short_key, keys))}"
 
 
