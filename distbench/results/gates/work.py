@@ -151,7 +151,8 @@ def judge_work(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Findi
     if bool(base.digests) != bool(new.digests) and not changed_settings(base, new):
         side = "NEW" if base.digests else "BASE"
         note = f"{side} has none, so its data and its model's files are taken to be the same"
-        yield Finding("work", "digests", NOT_COMPARABLE, note=note, gates=False)
+        counts = len(base.digests), len(new.digests)
+        yield Finding("work", "digests", NOT_COMPARABLE, *counts, note=note, gates=False)
     yield from _levers(base, new, across)
 
 
