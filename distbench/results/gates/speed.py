@@ -125,14 +125,8 @@ def _slow_steps(base: Setup, new: Setup, arm: str, typical: Finding, tolerance: 
             return (getattr(figures, rate) or 0) / unevenness(result)
         return median(figures.samples_ms) * unevenness(result)
 
-    # One step of a launch may be chance, so without repeats the noise is what the slowest one adds.
-    noise = max(unevenness(result, 0) / unevenness(result, 1) - 1 for result in (*base.good, *new.good))
-    figure = f"{arm} mean {'throughput' if rate else 'step'}"
-    blank = Finding("speed", figure, "", unit=typical.unit, confidence=_SECOND_LOOK)
-    found = judge_launches(blank, base, new, mean, tolerance, noise)
-    uneven = judge_launches(replace(blank, unit=None), base, new, unevenness, tolerance, noise)
     before, after = base.median(mean), new.median(mean)
-    if not (found and uneven and before and after):
+    if not before or not after:
         return
     # The middle launch must show it, so that a disturbed launch or two raise no alarm.
     slower = (before / after if rate else after / before) > 1 + max(_LEAST_MEAN_CHANGE, tolerance)
@@ -142,6 +136,16 @@ def _slow_steps(base: Setup, new: Setup, arm: str, typical: Finding, tolerance: 
         if stalls
         else None
     )
+    if not slower and not stalls:
+        return
+
+    # One step of a launch may be chance, so without repeats the noise is what the slowest one adds.
+    noise = max(unevenness(result, 0) / unevenness(result, 1) - 1 for result in (*base.good, *new.good))
+    figure = f"{arm} mean {'throughput' if rate else 'step'}"
+    blank = Finding("speed", figure, "", unit=typical.unit, confidence=_SECOND_LOOK)
+    found = judge_launches(blank, base, new, mean, tolerance, noise)
+    uneven = judge_launches(replace(blank, unit=None), base, new, unevenness, tolerance, noise)
+    assert found and uneven
     if slower and found.verdict == uneven.verdict == REGRESSED:
         yield replace(found, note=note or "some steps are slower, which the median does not show")
     elif slower and typical.verdict in (UNCHANGED, IMPROVED):
