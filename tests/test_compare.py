@@ -1,11 +1,11 @@
 import json
 import math
 import random
-import shutil
 import subprocess
 import sys
 
 import pytest
+from comparing import comparer, finding, repeats, steady, sweep
 from hypothesis import given
 from hypothesis import strategies as st
 from made_results import MIB, make_result, save
@@ -17,31 +17,7 @@ from distbench.results.stats import launch_ratio, launches_needed
 
 @pytest.fixture
 def compare(tmp_path, capsys):
-    """Returns the exit code and the pairs."""
-
-    def run(base, new, *options):
-        shutil.rmtree(tmp_path)
-        (tmp_path / "new").mkdir(parents=True)
-        folders = save(tmp_path / "base", *base), save(tmp_path / "new", *new)
-        code = main(["compare", *map(str, folders), "--json", *options])
-        answer = json.loads(capsys.readouterr().out)
-        assert answer["exit_code"] == code
-        return code, answer["pairs"]
-
-    return run
-
-
-def repeats(*scales, **more):
-    return [make_result(eager_ms=100 * scale, compiled_ms=80 * scale, **more) for scale in scales]
-
-
-def steady(scale=1.0, **more):
-    return repeats(0.995 * scale, scale, 1.005 * scale, **more)
-
-
-def finding(pair, figure):
-    (found,) = (each for each in pair["findings"] if each["figure"] == figure)
-    return found
+    return comparer(tmp_path, capsys)
 
 
 def test_steady_repeats_are_unchanged_and_the_upgrade_is_shown(compare):
@@ -174,11 +150,6 @@ def test_one_slow_compile_on_a_disturbed_machine_is_no_regression(compare):
     assert compare([base], [new])[1][0]["verdicts"]["compile_time"] == "inconclusive"
 
 
-def sweep(*sizes, **more):
-    keys = more.pop("keys", {})
-    return [result for size in sizes for result in steady(size, keys={"batch_size": size} | keys, **more)]
-
-
 def test_points_pair_by_config_and_a_missing_one_fails(compare):
     code, pairs = compare(sweep(1, 2, 4), sweep(8, 2, 1))
     assert code == 1
@@ -193,7 +164,7 @@ def test_points_pair_by_config_and_a_missing_one_fails(compare):
 
 
 def test_pairing_survives_a_key_that_one_release_lacks(compare):
-    sides = sweep(1, 2), sweep(2, 1, keys={"later.top_k": 5})
+    sides = sweep(1, 2), sweep(2, 1, untyped={"later.top_k": 5})
     for base, new in (sides, sides[::-1]):
         code, pairs = compare(base, new)
         assert (code, [pair["verdict"] for pair in pairs]) == (0, ["unchanged"] * 2)
