@@ -4,60 +4,94 @@ import csv
 import io
 from collections import Counter
 from collections.abc import Callable, Sequence
+from statistics import geometric_mean, median
 from typing import Any
 
-from distbench.results.record import Result
+from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.setups import Setup, arm_figure, compile_seconds
 from distbench.results.table import plain
 
 _GRAPH_COLUMNS = ("calls_captured", "unique_graphs", "graph_breaks", "unique_graph_breaks")
-ACCURACY_COLUMNS = ("dev", "name", "batch_size", "accuracy", *_GRAPH_COLUMNS, "compilation_latency")
-PERFORMANCE_COLUMNS = (
-    "dev",
-    "name",
-    "batch_size",
+_TIMED_COLUMNS = (
     "speedup",
     "abs_latency",
     "compilation_latency",
     "compression_ratio",
     "eager_peak_mem",
     "dynamo_peak_mem",
-    *_GRAPH_COLUMNS,
 )
+_OUR_COLUMNS = ("task", "backend")  # the harness has them in its files' names
+_FIRST_COLUMNS = ("dev", "name", "batch_size")
+ACCURACY_COLUMNS = (*_FIRST_COLUMNS, "accuracy", *_GRAPH_COLUMNS, "compilation_latency", *_OUR_COLUMNS)
+PERFORMANCE_COLUMNS = (*_FIRST_COLUMNS, *_TIMED_COLUMNS, *_GRAPH_COLUMNS, *_OUR_COLUMNS)
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+# A run with one of these has taken all its steps, so its counts are whole.
+FINISHED = (*GOOD_STATUSES, "eager_two_runs_differ", "fail_accuracy")
+
+
+def results_of(setup: Setup) -> list[Result]:
+    return [launch.result for launch in setup.launches]
+
+
+def worst_first(results: Sequence[Result]) -> list[str]:
+    """The statuses among `results`, whatever their order: crashes, then wrong runs, then good ones."""
+    statuses = {result.status for result in results}
+    return [*sorted(statuses.difference(FINISHED)), *(s for s in reversed(FINISHED) if s in statuses)]
 
 
 def upstream_row(setup: Setup) -> dict[str, Any]:
     """Every column but the name. Times are ms (a step) and s (compiling); memory is decimal GB."""
+    results = results_of(setup)
+    status = worst_first(results)[0]
 
-    def figure(read: Callable[[Result], float | None], unit: float = 1) -> float | None:
-        value = None if setup.failed else setup.median(read)
-        return None if value is None else value / unit
+    def figure(read: Callable[[Result], Any], unit: float = 1, centre: Callable = median) -> float | None:
+        if status not in GOOD_STATUSES:
+            return None
+        values = [value for result in results if (value := read(result)) is not None]
+        return (centre(values) if len(values) > 1 else values[0]) / unit if values else None
 
-    settings = setup.settings
-    compiles = (launch.result.compile for launch in setup.launches if launch.result.compile)
-    seen = max(compiles, key=lambda compilation: compilation.graph_breaks or 0, default=None)
-    counted = seen and seen.graph_breaks is not None
-    return {
-        "dev": None if setup.unresolved("device") else settings["device"],
-        "batch_size": settings.get("batch_size"),
-        "backend": settings.get("compile.name"),
-        "dtype": None if setup.unresolved("precision") else upstream_dtype(settings["precision"]),
-        "shape": "dynamic" if settings.get("compile.dynamic") else "static",
-        "wrapper": "cpp" if settings.get("compile.cpp_wrapper") else "default",
-        "accuracy": setup.status,
-        # 0 is the harness's mark for a failed run. Its gates would read an empty cell as NaN, and pass it.
-        "speedup": 0.0 if setup.failed else setup.speedup,
+    compiles = [result.compile for result in results if result.compile and result.status in FINISHED]
+    seen = max(compiles, key=lambda c: (c.graph_breaks, c.graphs, c.calls_captured or 0), default=None)
+    return selectors_of(setup) | {
+        "accuracy": status,
+        "speedup": figure(lambda result: result.speedup, centre=geometric_mean),
         "abs_latency": figure(arm_figure("compiled", "step_ms")),
         "compilation_latency": figure(compile_seconds),
         "compression_ratio": figure(lambda result: result.compression_ratio),
         "eager_peak_mem": figure(arm_figure("eager", "peak_memory_bytes"), 1e9),
         "dynamo_peak_mem": figure(arm_figure("compiled", "peak_memory_bytes"), 1e9),
-        "calls_captured": seen.calls_captured if seen else None,
-        "unique_graphs": seen.graphs if seen else None,
-        "graph_breaks": setup.graph_breaks,
-        "unique_graph_breaks": len(seen.graph_break_reasons or ()) if seen and counted else None,
+        "calls_captured": seen and seen.calls_captured,
+        "unique_graphs": seen and seen.graphs,
+        "graph_breaks": seen and seen.graph_breaks,
+        "unique_graph_breaks": seen and len(seen.graph_break_reasons),
+        "recompiles": max((compilation.recompiles for compilation in compiles), default=None),
     }
+
+
+def selectors_of(setup: Setup) -> dict[str, Any]:
+    """The columns that say what ran. A run that failed early has not resolved them all."""
+    settings = setup.settings
+    return {
+        "dev": None if setup.unresolved("device") else settings["device"],
+        "task": settings.get("task"),
+        "batch_size": settings.get("batch_size"),
+        "backend": settings.get("compile.name"),
+        "dtype": None if setup.unresolved("precision") else upstream_dtype(settings["precision"]),
+        "shape": "dynamic" if settings.get("compile.dynamic") else "static",
+        "wrapper": "cpp" if settings.get("compile.cpp_wrapper") else "default",
+    }
+
+
+def with_zeros(row: dict[str, Any]) -> dict[str, Any]:
+    """Writes 0 where a run failed or compiled nothing, as the harness does.
+
+    Its scripts read an empty cell as NaN, and then crash or pass the row.
+    """
+    columns = _GRAPH_COLUMNS if row["graph_breaks"] is None else ()
+    failed = row["accuracy"] not in GOOD_STATUSES
+    timed = _TIMED_COLUMNS if failed else ("compilation_latency",) if row["backend"] == "none" else ()
+    return row | dict.fromkeys((*columns, *timed), 0)
 
 
 def upstream_dtype(precision: str) -> str:
@@ -71,8 +105,10 @@ def upstream_csvs(labels: dict[Setup, str]) -> dict[str, str]:
     for setup, label in labels.items():
         name = plain(label).plain.replace("\n", " ")
         names[name] += 1
-        rows.append(upstream_row(setup) | {"name": name if names[name] == 1 else f"{name} ({names[name]})"})
-        if setup.settings.get("accuracy") != "only":
+        row = with_zeros(upstream_row(setup))
+        rows.append(row | {"name": name if names[name] == 1 else f"{name} ({names[name]})"})
+        meant_to_compare_arms = row["backend"] != "none" and setup.settings.get("accuracy") != "only"
+        if meant_to_compare_arms and row["speedup"] is not None:
             timed.append(rows[-1])
     return {"accuracy.csv": _csv(ACCURACY_COLUMNS, rows), "performance.csv": _csv(PERFORMANCE_COLUMNS, timed)}
 

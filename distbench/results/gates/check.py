@@ -7,11 +7,14 @@ from pathlib import Path
 
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
 from distbench.results.finding import find_launches
-from distbench.results.gates.expectations import EXIT_CODES, IMPROVED, UNLISTED, check, update
+from distbench.results.gates.expectations import EXIT_CODES, IMPROVED, UNLISTED, check
 from distbench.results.gates.expected import Expected, blank_expected, read_expected
+from distbench.results.gates.update import update
 from distbench.results.setups import Setup, group_launches, label_setups
 from distbench.results.store import write_atomically
 from distbench.results.terminal import CommandParser, one_line, percentage, print_lines
+
+_MOST_IGNORED = 50
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -47,11 +50,27 @@ def _check(expected: Expected, labels: dict[Setup, str], tolerance: float) -> in
     outcomes = sorted(check(expected, labels, tolerance), key=lambda outcome: -order.index(outcome.verdict))
     totals = Counter(outcome.verdict for outcome in outcomes)
     lines = [f"{o.verdict:<17}{o.name}: {'; '.join(map(one_line, o.details))}" for o in outcomes]
+    lines += _reading(expected)
     lines += ["", ", ".join(f"{totals[verdict]} {verdict}" for verdict in order if totals[verdict])]
     if totals[IMPROVED] or totals[UNLISTED]:
         lines.append(f"--update records the results in {expected.path}")
     print_lines(lines)
     return EXIT_CODES[outcomes[-1].verdict]
+
+
+def _reading(expected: Expected) -> list[str]:
+    """How the file was read, where it was not simply row by row."""
+    lines = [f"{'ignored':<17}{one_line(part)}" for part in expected.ignored[:_MOST_IGNORED]]
+    if more := expected.ignored[_MOST_IGNORED:]:
+        lines.append(f"{'ignored':<17}{len(more):,} more lines")
+    implied = [
+        f"{column}={value}"
+        for column, value in expected.scope.items()
+        if any(column not in row.values for row in expected.rows if row.line)
+    ]
+    if implied:
+        lines.append(f"{'assumed':<17}{' and '.join(implied)}, from the name or format of {expected.path}")
+    return lines
 
 
 def _update(expected: Expected, labels: dict[Setup, str]) -> int:
@@ -68,5 +87,5 @@ def _update(expected: Expected, labels: dict[Setup, str]) -> int:
         except OSError as error:
             raise BadInput(f"cannot write {expected.path}: {error.strerror}") from None
     summary = f"{changed} row(s) written to {expected.path}" if changed else f"{expected.path} is unchanged"
-    print_lines([*done, *(f"not recorded: {reason}" for reason in refused), summary])
+    print_lines([*done, *(f"not recorded: {reason}" for reason in refused), *_reading(expected), summary])
     return EXIT_FAILED if refused else EXIT_GOOD

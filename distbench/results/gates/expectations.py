@@ -1,16 +1,18 @@
-"""Holds setups against the rows of an expected file, and records them there."""
+"""Holds every launch of each setup against the rows of an expected file."""
 
-import unicodedata
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from statistics import geometric_mean
 from typing import Any
 
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, EXIT_INCONCLUSIVE
-from distbench.results.gates.expected import CPU_COLUMNS, FIGURES, UPSTREAM_STATUSES, Expected, Row
-from distbench.results.setups import Setup
-from distbench.results.upstream import upstream_dtype, upstream_row
+from distbench.results.gates.columns import COUNTS, FIGURES, RATIOS, UPSTREAM_STATUSES, VARIANTS
+from distbench.results.gates.expected import Expected
+from distbench.results.gates.matching import Match, match_rows
+from distbench.results.record import GOOD_STATUSES, Result
+from distbench.results.setups import Setup, failure_cause
+from distbench.results.stats import launch_interval
+from distbench.results.upstream import FINISHED, results_of, worst_first
 
 PASS, EXPECTED_FAILURE, IMPROVED, UNLISTED = "pass", "expected failure", "improved", "no row"
 FAIL, MISSING, INCONCLUSIVE = "FAIL", "MISSING", "inconclusive"
@@ -23,9 +25,11 @@ EXIT_CODES = {  # the worst first
     UNLISTED: EXIT_GOOD,
     PASS: EXIT_GOOD,
 }
-_VARIANT_COLUMNS = CPU_COLUMNS[1:-1]
+ACCIDENTS = ("killed", "timeout", "running")  # they may say more about the machine than about the model
+_ANY_FAILURE = "a failure"  # what the harness means by a speed-up of 0
 _COMPRESSION_TOLERANCE = 0.05  # the harness's own
-_RAN_TO_THE_END = ("pass", "pass_due_to_skip", "unchecked", "fail_accuracy", "eager_two_runs_differ")
+
+Findings = Iterator[tuple[str, str]]  # a verdict, and its reason
 
 
 @dataclass(frozen=True)
@@ -35,138 +39,165 @@ class Outcome:
     details: list[str]
 
 
-def match_rows(expected: Expected, labels: dict[Setup, str]) -> list[tuple[Row, list[Setup]]]:
-    """A model of ours stands in for a torchbench name only if no result has that name itself."""
-    by_name: list[dict[str, list[Setup]]] = [defaultdict(list) for _ in range(4)]
-    for setup, label in labels.items():
-        own = {label, setup.model, setup.settings["model.name"]}
-        for name in own:
-            by_name[0][name].append(setup)
-        for name in set(map(_fold, own)):
-            by_name[1][name].append(setup)
-        # A label names only what varied when it was written, so a row may spell out more or fewer keys.
-        by_name[2][_fold(setup.model)].append(setup)
-        if alias := setup.settings.get("model.torchbench"):
-            by_name[3][_fold(alias)].append(setup)
-
-    @cache
-    def by_value(model: str, key: str) -> dict[str | None, set[Setup]]:
-        groups = defaultdict(set)
-        for setup in by_name[2].get(model) or by_name[3][model]:
-            groups[setup.shown(key)].add(setup)
-        return groups
-
-    places = {setup: place for place, setup in enumerate(labels)}
-    matches = []
-    for row in expected.rows:
-        named = by_name[0].get(row.name) or by_name[1].get(_fold(row.name))
-        if not named:
-            model, *words = row.name.split()
-            model, pairs = _fold(model), (word.partition("=") for word in words)
-            chosen = sorted((by_value(model, key)[value.lower()] for key, _, value in pairs), key=len)
-            named = by_name[2].get(model) or by_name[3][model]
-            if chosen:
-                named = sorted(set.intersection(*chosen), key=places.__getitem__)
-        matches.append((row, _narrow(row, named)))
-    return matches
-
-
-def _fold(name: str) -> str:
-    return unicodedata.normalize("NFC", str(name)).casefold()
-
-
-def _narrow(row: Row, setups: list[Setup]) -> list[Setup]:
-    """The CPU format's columns must agree. `dev` and `batch_size` only choose among several."""
-    wanted = dict(row.values)
-    if "dtype" in wanted:
-        wanted["dtype"] = upstream_dtype(wanted["dtype"])
-    if wanted.get("backend") == "aot_inductor":
-        wanted["backend"] = "aoti"
-    columns = [column for column in (*_VARIANT_COLUMNS, "dev", "batch_size") if column in wanted]
-    rows = {setup: upstream_row(setup) for setup in setups} if columns else {}
-    for column in columns:
-        agreeing = [setup for setup in setups if rows[setup][column] in (None, wanted[column])]
-        setups = agreeing if agreeing or column in _VARIANT_COLUMNS else setups
-    return setups
-
-
 def check(expected: Expected, labels: dict[Setup, str], tolerance: float) -> list[Outcome]:
     outcomes, listed = [], set()
-    for row, setups in match_rows(expected, labels):
-        variant = " ".join([row.name, *(row.values[c] for c in _VARIANT_COLUMNS if c in row.values)])
-        if not setups:
-            outcomes.append(Outcome(MISSING, variant, [f"no result for line {row.line}"]))
-        for setup in setups:
+    explained: set[Setup] = set()  # named as the reason why a row has no result
+    for match in match_rows(expected, labels):
+        row = match.row
+        variant = " ".join([row.name, *(row.values[c] for c in VARIANTS if c in row.values)])
+        if not match.setups:
+            outcomes.append(_unmet(match, variant))
+            explained.update(match.others)
+        for setup in sorted(match.setups, key=labels.__getitem__):
             listed.add(setup)
-            found = list(_hold(row.values, setup, tolerance, "accuracy" in expected.columns))
+            found = list(_hold(row.values, setup, tolerance, expected.columns))
             verdict = min((verdict for verdict, _ in found), key=list(EXIT_CODES).index)
-            found += [
-                (PASS, f"no {c} expected")
-                for c in FIGURES
-                if c in expected.columns and c not in row.values and not setup.failed
-            ]
             name = variant if labels[setup] == row.name else f"{variant} (by {labels[setup]})"
             outcomes.append(Outcome(verdict, name, [detail for _, detail in found]))
-    for setup, label in labels.items():
-        if setup not in listed:
-            details = (
-                [f"{setup.status}, and no row expects it", setup.cause] if setup.failed else [setup.status]
-            )
-            outcomes.append(Outcome(FAIL if setup.failed else UNLISTED, label, details))
+    for setup in sorted(labels.keys() - listed, key=labels.__getitem__):
+        results = results_of(setup)
+        failures = [
+            f"{_share(status, results)}, and no row expects it ({_cause(status, results)})"
+            for status in worst_first(results)
+            if status not in GOOD_STATUSES
+        ]
+        if failures:
+            outcomes.append(Outcome(FAIL, labels[setup], failures))
+        elif setup not in explained:
+            outcomes.append(Outcome(UNLISTED, labels[setup], worst_first(results)))
     return outcomes
 
 
-def _hold(
-    wanted: dict[str, Any], setup: Setup, tolerance: float, has_accuracy: bool
-) -> Iterator[tuple[str, str]]:
-    yield _status(wanted, setup, has_accuracy)
-    # A run that did not get to the end counted nothing, whatever its row holds.
-    if "graph_breaks" in wanted and wanted.get("accuracy", "pass") in _RAN_TO_THE_END:
-        count, most = setup.graph_breaks, wanted["graph_breaks"]
-        if count is not None:
-            verdict = FAIL if count > most else IMPROVED if count < most else PASS
-            yield verdict, f"graph breaks {count}" + ("" if count == most else f", expected {most}")
-        elif not setup.failed:
-            yield INCONCLUSIVE, f"graph breaks were not counted, expected {most}"
-    if setup.failed or not (wanted.get("speedup") or wanted.get("compression_ratio")):
-        return
-    device = setup.settings.get("device")
-    if wanted.get("dev", device) != device:
-        yield INCONCLUSIVE, f"the row's figures are for {wanted['dev']}, and this ran on {device}"
-        return
-    if target := wanted.get("speedup"):
-        yield _ratio("speed-up", setup.speedup, setup.speedup_interval, target, tolerance)
-    if target := wanted.get("compression_ratio"):
-        ratio = setup.median(lambda result: result.compression_ratio)
-        yield _ratio("compression ratio", ratio, None, target, _COMPRESSION_TOLERANCE)
-    batch = setup.settings.get("batch_size")
-    if wanted.get("batch_size", batch) != batch:
-        yield PASS, f"batch size {batch}, where the row has {wanted['batch_size']}"
-    if setup.settings.get("size") == "tiny":
-        yield PASS, "size=tiny"
+def expected_failure(wanted: dict[str, Any]) -> str | None:
+    """The status that a row expects, unless it expects a good run."""
+    word = wanted.get("accuracy")
+    if word is None:
+        return _ANY_FAILURE if wanted.get("speedup") == 0 else None
+    return None if word in (*GOOD_STATUSES, "pass_due_to_skip") else UPSTREAM_STATUSES.get(word, word)
 
 
-def _status(wanted: dict[str, Any], setup: Setup, has_accuracy: bool) -> tuple[str, str]:
-    word, status = wanted.get("accuracy"), setup.status
-    expected = UPSTREAM_STATUSES.get(word or "", word)
-    marked_failed = word is None and wanted.get("speedup") == 0  # the harness's mark
-    if setup.failed:
-        if status != "running" and (status == expected or marked_failed):
-            return EXPECTED_FAILURE, status
-        return FAIL, f"{status}, expected {word or 'a good run'} ({setup.cause})"
-    if status == "unchecked" and has_accuracy:
-        return FAIL if word == "pass" else INCONCLUSIVE, "accuracy was not checked; run it with accuracy=true"
-    if marked_failed or word not in (None, "pass", "pass_due_to_skip"):
-        return IMPROVED, f"status {status}, expected {word or 'a failure'}"
-    reduced = setup.worst.accuracy and setup.worst.accuracy.scope == "reduced"
-    return PASS, f"accuracy {status}" + (" on fewer layers" if reduced else "")
+def _unmet(match: Match, name: str) -> Outcome:
+    details = [f"no result for line {match.row.line}"]
+    nearest = min(match.others.values(), key=lambda each: (len(each), sorted(each.values())), default={})
+    if nearest:
+        details.append(f"the nearest has {' and '.join(nearest.values())}")
+    # A file with a `dev` column may serve several machines, and this one cannot speak for the others.
+    elsewhere = list(nearest) == ["dev"] and "dev" in match.row.values
+    return Outcome(INCONCLUSIVE if elsewhere else MISSING, name, details)
+
+
+def _hold(wanted: dict[str, Any], setup: Setup, tolerance: float, columns: Sequence[str]) -> Findings:
+    results = results_of(setup)
+    failure = expected_failure(wanted)
+    yield from _statuses(wanted, results, "accuracy" in columns)
+
+    # The harness writes counts of 0 for a run that crashed, and one that compiles nothing has none.
+    expects_crash = failure is not None and failure not in FINISHED
+    finished = [result for result in results if result.status in FINISHED]
+    for column in COUNTS:
+        placeholder = wanted.get(column) == 0 and (expects_crash or wanted.get("backend") == "none")
+        if column in wanted and finished and not placeholder:
+            yield from _softened(_count(column, finished, wanted[column]), expects_crash)
+
+    # A wrong or unfinished run may well be a fast one, so its times and memory count for nothing.
+    if any(result.status not in GOOD_STATUSES for result in results):
+        return
+    yield from _softened(_ratios(wanted, results, tolerance), failure is not None)
+    if any(wanted.get(column) for column in RATIOS):
+        batch = setup.settings.get("batch_size")
+        if wanted.get("batch_size", batch) != batch:
+            yield PASS, f"batch size {batch}, where the row has {wanted['batch_size']}"
+        if setup.settings.get("size") == "tiny":
+            yield PASS, "size=tiny"
+    for column in FIGURES:
+        if column in columns and column not in wanted:
+            yield PASS, f"no {column} expected"
+
+
+def _softened(findings: Findings, soften: bool) -> Findings:
+    """A run that misses a limit must not fare worse than the failure that its row would pass."""
+    for verdict, detail in findings:
+        if soften and verdict == FAIL:
+            yield INCONCLUSIVE, f"{detail}: it does better than its row's failure, but misses this limit"
+        else:
+            yield verdict, detail
+
+
+def _statuses(wanted: dict[str, Any], results: Sequence[Result], has_accuracy: bool) -> Findings:
+    word, failure = wanted.get("accuracy"), expected_failure(wanted)
+    statuses = worst_first(results)
+    for status in statuses:
+        share = _share(status, results)
+        if status not in GOOD_STATUSES:
+            if all(_fails_as_expected(result, failure) for result in results if result.status == status):
+                yield EXPECTED_FAILURE, share
+            elif status == failure or failure == _ANY_FAILURE:
+                yield FAIL, f"{share}, an accident that no row expects ({_cause(status, results)})"
+            else:
+                yield FAIL, f"{share}, expected {word or 'a good run'} ({_cause(status, results)})"
+        elif status == "unchecked" and has_accuracy:
+            verdict = FAIL if word == "pass" else INCONCLUSIVE
+            yield verdict, "accuracy was not checked; run it with accuracy=true"
+        elif status != statuses[0]:
+            continue  # a good repeat does not speak for a setup that has a worse one
+        elif failure:
+            yield IMPROVED, f"status {status}, expected {word or failure}"
+        else:
+            reduced = any(result.accuracy and result.accuracy.scope == "reduced" for result in results)
+            yield PASS, f"accuracy {status}" + (" on fewer layers" if reduced else "")
+
+
+def _fails_as_expected(result: Result, failure: str | None) -> bool:
+    if failure == _ANY_FAILURE:
+        return result.status not in ACCIDENTS
+    # A row may expect a rank to crash, but never that the whole job is cancelled or has not ended.
+    cancelled = result.status == "killed" and (result.error is None or result.error.rank is None)
+    return result.status == failure and result.status != "running" and not cancelled
+
+
+def _share(status: str, results: Sequence[Result]) -> str:
+    count = sum(result.status == status for result in results)
+    return f"{status} in {count} of {len(results)} launches" if len(results) > 1 else status
+
+
+def _cause(status: str, results: Sequence[Result]) -> str:
+    return min(failure_cause(result) for result in results if result.status == status)
+
+
+def _count(column: str, results: Sequence[Result], most: int) -> Findings:
+    figure = column.replace("_", " ")
+    counts = [getattr(result.compile, column) for result in results if result.compile]
+    if counts:
+        count = max(counts)
+        verdict = FAIL if count > most else IMPROVED if count < most else PASS
+        yield verdict, f"{figure} {count}" + ("" if count == most else f", expected {most}")
+    if len(counts) < len(results):
+        yield INCONCLUSIVE, f"{figure} were not counted{' in every launch' * bool(counts)}, expected {most}"
+
+
+def _ratios(wanted: dict[str, Any], results: Sequence[Result], tolerance: float) -> Findings:
+    """Speed is noisy, so repeats give their mean and its interval. Memory is not, so the worst counts."""
+    for column, figure in zip(RATIOS, ("speed-up", "compression ratio"), strict=True):
+        if not (target := wanted.get(column)):
+            continue
+        measured = [result for result in results if getattr(result, column) is not None]
+        values = sorted(getattr(result, column) for result in measured)
+        if values and column == "speedup":
+            interval = launch_interval(values) if len(values) > 1 else measured[0].speedup_ci
+            mean = geometric_mean(values) if len(values) > 1 else values[0]
+            yield _ratio(figure, mean, interval, target, tolerance)
+        elif values:
+            yield _ratio(figure, values[0], None, target, _COMPRESSION_TOLERANCE)
+        if len(values) < len(results):
+            yield (
+                INCONCLUSIVE,
+                f"{figure} was not measured{' in every launch' * bool(values)}, expected {target:g}",
+            )
 
 
 def _ratio(
-    figure: str, value: float | None, interval: Sequence[float] | None, target: float, tolerance: float
+    figure: str, value: float, interval: Sequence[float] | None, target: float, tolerance: float
 ) -> tuple[str, str]:
-    if value is None:
-        return INCONCLUSIVE, f"{figure} was not measured, expected {target:g}"
     low, high = interval if interval and interval[0] <= value <= interval[1] else (value, value)
     spread = f" (95%: {low:.3f} to {high:.3f})" if low < high else ""
     detail = f"{figure} {value:.3f}{spread}, expected {target:g}"
@@ -176,63 +207,3 @@ def _ratio(
     if high >= least:
         return INCONCLUSIVE, f"{detail}: too low, but within its noise; add steps or repeats"
     return FAIL, f"{detail}, at least {least:.3f}"
-
-
-def update(expected: Expected, labels: dict[Setup, str]) -> tuple[list[str], list[str]]:
-    """Changes the rows in place. Returns what it did, and the results that it could not record."""
-    done, refused, listed = [], [], set()
-
-    def recordable(setups: list[Setup]) -> bool:
-        reasons = [f"{labels[s]}: {reason}" for s in setups if (reason := _unrecordable(s, expected.columns))]
-        refused.extend(reasons)
-        return not reasons
-
-    for row, setups in match_rows(expected, labels):
-        listed.update(setups)
-        if not setups:
-            done.append(f"kept {row.name}, which has no result; delete line {row.line} if it is not wanted")
-        elif recordable(setups) and (changes := _record(expected, row, setups)):
-            done.append(f"changed {row.name}: {', '.join(changes)}")
-    by_variant = "backend" in expected.columns
-    added: dict[tuple, list[Setup]] = defaultdict(list)
-    for setup, label in labels.items():
-        if setup not in listed and recordable([setup]):
-            figures = upstream_row(setup)
-            key = (setup.model, *(figures[column] for column in _VARIANT_COLUMNS)) if by_variant else (label,)
-            added[key].append(setup)
-    for (name, *_), setups in added.items():
-        row = Row(0, [], {"name": name})
-        expected.rows.append(row)
-        expected.set(row, "name", name)
-        done.append(f"added {name}: {', '.join(_record(expected, row, setups))}")
-    return done, refused
-
-
-def _unrecordable(setup: Setup, columns: Sequence[str]) -> str | None:
-    if setup.status == "running":
-        return "it has not finished"
-    if setup.status == "unchecked" and "accuracy" in columns:
-        return "its accuracy was not checked"
-    if "speedup" in columns and not setup.failed and setup.speedup is None:
-        return "it has no speed-up"
-    return None
-
-
-def _record(expected: Expected, row: Row, setups: list[Setup]) -> list[str]:
-    """Of several setups the row takes the worst figures, so that all of them pass afterwards."""
-    rows = [upstream_row(setup) for setup in sorted(setups, key=lambda s: (not s.failed, s.speedup or 0))]
-    figures = dict(rows[0])
-    for column, pick in (("graph_breaks", max), ("compression_ratio", min)):
-        figures[column] = pick((each[column] for each in rows if each[column] is not None), default=None)
-    changes = []
-    for column in expected.columns:
-        if column not in figures or (row.line and column in _VARIANT_COLUMNS):
-            continue
-        old, new = row.values.get(column), figures[column]
-        if UPSTREAM_STATUSES.get(old or "", old) == new and new is not None:
-            continue
-        if new is None and not setups[0].failed and column in row.values:
-            continue  # this run did not measure it, which is no reason to stop expecting it
-        if change := expected.set(row, column, new):
-            changes.append(change)
-    return changes

@@ -1,36 +1,49 @@
 """Reads and rewrites the expected files of PyTorch's harness, as people and spreadsheets save them."""
 
 import csv
-import difflib
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from distbench.errors import BadInput, unknown
-from distbench.results.record import Status
-from distbench.results.upstream import as_cell, csv_line
+from distbench.results.gates.columns import (
+    COUNTS,
+    CPU_FORMATS,
+    FIGURES,
+    KNOWN,
+    SELECTORS,
+    STATUSES,
+    column_name,
+    names_a_figure,
+    refuse_doubles,
+    why_ignored,
+)
+from distbench.results.upstream import as_cell, csv_line, upstream_dtype
 from distbench.textfile import read_text
 
 MAX_CHARACTERS = 16_000_000
 MAX_ROWS = 50_000
 _MOST_LINES_A_ROW = 20
 
-# The harness's further words, and the status of ours that each stands for.
-UPSTREAM_STATUSES = {
-    "pass_due_to_skip": "pass_due_to_skip",
-    "eager_1st_run_OOM": "OOM",
-    "eager_2nd_run_OOM": "OOM",
-    "eager_1st_run_fail": "eager_fail_to_run",
-    "eager_2nd_run_fail": "eager_fail_to_run",
+_WORDS = {
+    "shape": ("static", "dynamic"),
+    "wrapper": ("default", "cpp"),
+    "dev": ("cpu", "cuda", "mps", "xpu", "hpu", "xla"),
+    "task": ("train", "infer", "generate", "inference"),  # the harness's inference includes generation
 }
-_STATUSES = {word.lower(): word for word in (*get_args(Status), *UPSTREAM_STATUSES)}
-FIGURES = ("accuracy", "graph_breaks", "speedup", "compression_ratio")
-CPU_COLUMNS = ("name", "backend", "dtype", "shape", "wrapper", "speedup")
-_KNOWN = {*FIGURES, *CPU_COLUMNS, "dev", "batch_size"}
-_WORDS = {"shape": ("static", "dynamic"), "wrapper": ("default", "cpp")}
+_SYNONYMS = {
+    "backend": {"aot_inductor": "aoti"},
+    "dev": {"gpu": "cuda", "cuda:0": "cuda"},
+    "task": {"training": "train", "generation": "generate"},
+}
+_IN_A_FILE_NAME = {
+    "dev": {"cpu": r"cpu(?!.?offload)", "cuda": r"cuda|gpu"},
+    "task": {"train": r"train(ing)?", "inference": r"infer(ence)?|expected_ci_speedup"},
+}
 _EMPTY = ("", "-", "na", "n/a", "null", "none")
 _DELIMITERS = ",;\t|"
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\x1a"))
@@ -58,6 +71,13 @@ class Expected:
     delimiter: str = ","
     rows: list[Row] = field(default_factory=list)
     decimal_comma: bool = False
+    headings: list[str] = field(default_factory=list)  # as written; none in a file without a header
+    ignored: list[str] = field(default_factory=list)  # the lines and columns that were not read, in words
+    scope: dict[str, str] = field(default_factory=dict)  # the dev and task of rows that name none
+
+    @property
+    def is_cpu_format(self) -> bool:
+        return self.columns in CPU_FORMATS
 
     def set(self, row: Row, column: str, value: object) -> str | None:
         """Returns the change in words, if it is one."""
@@ -86,7 +106,7 @@ class Expected:
 
 
 def blank_expected(path: Path) -> Expected:
-    columns = ["name", "accuracy", "graph_breaks"]
+    columns = ["name", "accuracy", "graph_breaks", "dev", "task"]
     return Expected(path, columns, [",".join(columns)])
 
 
@@ -95,80 +115,137 @@ def read_expected(path: Path) -> Expected:
     if sum(1 for line in lines if line.strip()) > MAX_ROWS:
         raise BadInput(f"{path} has more rows than the limit of {MAX_ROWS:,}")
     expected, start = _find_start(path, lines)
-    seen: dict[tuple, Row] = {}
-    while start < len(lines):
-        row = Row(start + 1, [], {})
-        try:
-            _split_row(expected, row)
-            start += row.span
-            words = [_clean(cell) for cell in row.cells]
-            # Files that were joined repeat their header.
-            if not any(words) or _columns(words[: len(expected.columns)]) == expected.columns:
-                continue
-            row.values = _values(expected, words)
-            key = tuple(str(row.values.get(c)).lower() for c in (*CPU_COLUMNS[:-1], "dev", "batch_size"))
-            first = seen.setdefault(key, row)
-            if any(first.values.get(figure) != row.values.get(figure) for figure in FIGURES):
-                raise BadInput(f"{row.name} has other values on line {first.line}; keep one row")
-        except (BadInput, csv.Error) as error:
-            raise BadInput(f"{path}, line {row.line}: {error}") from None
-        expected.rows.append(row)
+    with _at_line(path, start + 1):
+        refuse_doubles(expected.headings or expected.columns, expected.columns)
+    _read_titles(expected, start)
+    _read_rows(expected, start + bool(expected.headings))
+    with _at_line(path, start + 1):
+        expected.ignored[:0] = _ignored_columns(expected)
+        if not any(column in FIGURES for column in expected.columns):
+            raise BadInput(f"none of {', '.join(expected.headings):.200} is checked; {_WHAT_IS_READ}")
+    expected.scope = _scope(expected)
     return expected
 
 
+@contextmanager
+def _at_line(path: Path, number: int) -> Iterator[None]:
+    try:
+        yield
+    except (BadInput, csv.Error) as error:
+        raise BadInput(f"{path}, line {number}: {error}") from None
+
+
 def _find_start(path: Path, lines: list[str]) -> tuple[Expected, int]:
-    """Finds the header, or the first row of a file that has none. What comes before it is a title."""
-    stray = None
+    """Finds the header, or the first row of a file that has none."""
     for index, line in enumerate(lines):
-        if "name" not in line.lower() and not re.search("static|dynamic", line, re.IGNORECASE):
-            stray = stray or (index + 1 if _looks_like_a_row(line) else None)
+        if not re.search("name|static|dynamic", line, re.IGNORECASE):
             continue
         for delimiter in _DELIMITERS:
-            try:
-                cells = [_clean(cell) for cell in _cells(_without_comment(line)[0], delimiter)]
-            except csv.Error:
-                continue
-            columns = _columns(cells)
-            is_header = "name" in columns and any(column in FIGURES for column in columns)
-            if not is_header and not (len(cells) > 4 and columns[3] in _WORDS["shape"]):
-                continue
-            if stray:
-                raise BadInput(f"{path}, line {stray}: this looks like a row, but {_WHAT_IS_READ}")
-            if not is_header:
-                return Expected(path, list(CPU_COLUMNS), lines, delimiter), index
-            if twice := [column for column in _KNOWN if columns.count(column) > 1]:
-                raise BadInput(f"{path}, line {index + 1}: the column {twice[0]} is there twice")
-            _refuse_misspelt(columns, f"{path}, line {index + 1}")
-            return Expected(path, columns, lines, delimiter), index + 1
-        stray = stray or (index + 1 if _looks_like_a_row(line) else None)
+            cells = _words(_without_comment(line)[0], delimiter)
+            columns = list(map(column_name, cells))
+            if "name" in columns and any(map(names_a_figure, columns)):
+                return Expected(path, columns, lines, delimiter, headings=cells), index
+            for layout in CPU_FORMATS:
+                if len(cells) > 4 and columns[layout.index("shape")] in _WORDS["shape"]:
+                    return Expected(path, list(layout), lines, delimiter), index
     first = next((i for i, line in enumerate(lines) if _without_comment(line)[0].strip()), None)
     if first is None:
         raise BadInput(f"{path} is empty")
-    raise BadInput(f"{path}, line {first + 1}: found no header; {_WHAT_IS_READ}")
+    raise BadInput(f"{path}, line {first + 1}: found no header in {lines[first]!r:.80}; {_WHAT_IS_READ}")
 
 
 _WHAT_IS_READ = (
     f"rows come below a header with name and any of {', '.join(FIGURES)}, "
-    "or are name,backend,dtype,static|dynamic,default|cpp,speedup"
+    "or are name,[backend,]dtype,static|dynamic,default|cpp,speedup"
 )
 
 
-def _looks_like_a_row(line: str) -> bool:
-    """Taking such a line for a title would drop an expectation without a word."""
-    cells = [
-        _clean(cell).strip('"').lower() for cell in re.split(f"[{_DELIMITERS}]", _without_comment(line)[0])
-    ]
-    return any(
-        cell in _STATUSES or cell in _WORDS["wrapper"] or cell in _WORDS["shape"] for cell in cells[1:]
-    )
+def _read_titles(expected: Expected, start: int) -> None:
+    """Lists the lines above the table. Taking a row for a title would drop an expectation."""
+    for number, line in enumerate(expected.lines[:start], 1):
+        text, comment = _without_comment(line)
+        where = f"{expected.path}, line {number}"
+        if _looks_like_a_row(expected, text):
+            raise BadInput(f"{where}: this looks like a row, but {_WHAT_IS_READ}. Start a title with #")
+        # The harness keeps the header of this format in a comment, and only that says what the figure is.
+        headings = _words(comment.lstrip(" #"), expected.delimiter)
+        if not expected.headings and len(headings) == len(expected.columns) and headings[0] == "name":
+            last = column_name(headings[-1])
+            if names_a_figure(last) and "speedup" not in last:
+                raise BadInput(f"{where}: the column {headings[-1]!r:.80} is no speed-up; {_WHAT_IS_READ}")
+        if _clean(text).strip(f'{_DELIMITERS}" '):
+            expected.ignored.append(f"line {number}, a title: {text.strip()}")
+        else:
+            _list_if_a_row(expected, number, comment)
 
 
-def _refuse_misspelt(columns: list[str], where: str) -> None:
-    """An unknown column is passed over, so a slip in the name of a figure would switch its check off."""
-    absent = [figure for figure in FIGURES if figure not in columns]
-    for column in columns:
-        if column not in _KNOWN and (near := difflib.get_close_matches(column, absent, n=1, cutoff=0.85)):
-            raise BadInput(f"{where}: unknown column {column!r}. Did you mean {near[0]}?")
+def _list_if_a_row(expected: Expected, number: int, comment: str) -> None:
+    if expected.delimiter in comment and _looks_like_a_row(expected, comment):
+        expected.ignored.append(f"line {number}, a comment: {comment.strip()}")
+
+
+def _looks_like_a_row(expected: Expected, text: str) -> bool:
+    signs = (*STATUSES, *_WORDS["shape"], *_WORDS["wrapper"])
+    for delimiter in _DELIMITERS:
+        cells = _words(text, delimiter)
+        if any(cell.lower() in signs for cell in cells[1:]):
+            return True
+        for column, cell in zip(expected.columns, cells if len(cells) > 1 else (), strict=False):
+            with suppress(BadInput):
+                if column in FIGURES and _value(column, cell) is not None:
+                    return True
+    return False
+
+
+def _read_rows(expected: Expected, start: int) -> None:
+    seen: dict[tuple, Row] = {}
+    while start < len(expected.lines):
+        row = Row(start + 1, [], {})
+        with _at_line(expected.path, row.line):
+            _split_row(expected, row)
+            start += row.span
+            words = [_clean(cell) for cell in row.cells]
+            if not any(words):
+                _list_if_a_row(expected, row.line, row.comment)
+                continue
+            if _repeats_the_header(expected, words):
+                continue
+            row.values = _values(expected, words)
+            key = tuple(str(row.values.get(c)).lower() for c in ("name", *SELECTORS, "batch_size"))
+            first = seen.setdefault(key, row)
+            if any(first.values.get(figure) != row.values.get(figure) for figure in FIGURES):
+                raise BadInput(f"{row.name} has other values on line {first.line}; keep one row")
+        expected.rows.append(row)
+
+
+def _repeats_the_header(expected: Expected, cells: Sequence[str]) -> bool:
+    """As files that were joined do."""
+    pairs = zip(cells, expected.columns, strict=False)
+    return len(cells) >= len(expected.columns) and all(column_name(cell) == name for cell, name in pairs)
+
+
+def _ignored_columns(expected: Expected) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for place, heading in enumerate(expected.headings):
+        if expected.columns[place] in KNOWN:
+            continue
+        cells = [_clean(row.cells[place]) for row in expected.rows if place < len(row.cells)]
+        cells = [cell for cell in cells if cell.lower() not in _EMPTY]
+        if heading or cells:
+            title = f"{heading!r:.80}" if heading else f"{place + 1} (it has no heading)"
+            by_reason.setdefault(why_ignored(title, place, expected.columns, cells), []).append(title)
+    return [f"column {', '.join(titles)}: {reason}" for reason, titles in by_reason.items()]
+
+
+def _scope(expected: Expected) -> dict[str, str]:
+    """The harness says in a file's name what it is for, as in cpu_inductor_torchbench_inference.csv."""
+    scope = {"dev": "cpu"} if expected.is_cpu_format else {}
+    stem = expected.path.stem.lower()
+    for column, words in _IN_A_FILE_NAME.items():
+        named = [value for value, word in words.items() if re.search(rf"(?<![a-z])({word})(?![a-z])", stem)]
+        if len(named) == 1:
+            scope[column] = named[0]
+    return scope
 
 
 def _without_comment(line: str) -> tuple[str, str]:
@@ -186,6 +263,14 @@ def _without_comment(line: str) -> tuple[str, str]:
 
 def _cells(text: str, delimiter: str) -> list[str]:
     return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True), [])
+
+
+def _words(text: str, delimiter: str) -> list[str]:
+    """The cells of a line that need not be a row."""
+    try:
+        return [_clean(cell) for cell in _cells(text, delimiter)]
+    except csv.Error:
+        return []
 
 
 def _split_row(expected: Expected, row: Row) -> None:
@@ -206,21 +291,18 @@ def _clean(cell: str) -> str:
     return unicodedata.normalize("NFC", cell.translate(_INVISIBLE)).strip()
 
 
-def _columns(cells: Sequence[str]) -> list[str]:
-    return [re.sub(r"[\s-]+", "_", cell.lower()).replace("speed_up", "speedup") for cell in cells]
-
-
 def _values(expected: Expected, cells: list[str]) -> dict[str, Any]:
     columns = expected.columns
     too_many = any(cells[len(columns) :])
-    if too_many or (1 < len(cells) < len(columns) and tuple(columns) == CPU_COLUMNS):
+    if too_many or (1 < len(cells) < len(columns) and expected.is_cpu_format):
         hint = "; a decimal comma needs quotes or semicolons" * (too_many and expected.delimiter == ",")
         raise BadInput(f"it has {len(cells)} cells where {len(columns)} are expected{hint}")
     values: dict[str, Any] = {}
     for column, cell in zip(columns, cells, strict=False):
         cell = cell.removeprefix("'")
-        if column in _KNOWN and cell.lower() not in (_EMPTY if column in FIGURES else ("",)):
-            values[column] = _value(expected, column, cell)
+        if column in KNOWN and cell.lower() not in (("",) if column in ("name", "backend") else _EMPTY):
+            values[column] = _value(column, cell)
+            expected.decimal_comma |= column in FIGURES and "," in cell
     if "name" not in values:
         raise BadInput("the name is empty")
     if len(cells) == 1:
@@ -230,20 +312,23 @@ def _values(expected: Expected, cells: list[str]) -> dict[str, Any]:
     return values
 
 
-def _value(expected: Expected, column: str, cell: str) -> Any:
+def _value(column: str, cell: str) -> Any:
+    if column == "name":
+        return cell
     if column == "accuracy":
-        if (word := re.sub(r"[\s-]+", "_", cell.lower())) not in _STATUSES:
-            raise unknown("status", cell[:80], _STATUSES.values())
-        return _STATUSES[word]
-    if column in _WORDS and cell.lower() not in _WORDS[column]:
+        if (word := re.sub(r"[\s-]+", "_", cell.lower())) not in STATUSES:
+            raise unknown("status", cell[:80], STATUSES.values())
+        return STATUSES[word]
+    if column not in SELECTORS:
+        return _number(column, cell)
+    word = _SYNONYMS.get(column, {}).get(cell.lower(), cell.lower())
+    if column in _WORDS and word not in _WORDS[column]:
         raise unknown(column, cell[:80], _WORDS[column])
-    if column in FIGURES or column == "batch_size":
-        return _number(expected, column, cell)
-    return cell if column == "name" else cell.lower()
+    return upstream_dtype(word) if column == "dtype" else word
 
 
-def _number(expected: Expected, column: str, cell: str) -> float | int:
-    whole = column in ("graph_breaks", "batch_size")
+def _number(column: str, cell: str) -> float | int:
+    whole = column in (*COUNTS, "batch_size")
     text = cell if whole else cell.lower().removesuffix("x").strip()
     # No ratio reaches a thousand, but a count might.
     if whole and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
@@ -252,7 +337,6 @@ def _number(expected: Expected, column: str, cell: str) -> float | int:
         )
     if not re.fullmatch(r"\+?(\d{1,18}([.,]\d*)?|[.,]\d+)([eE][-+]?\d{1,2})?", text):
         raise BadInput(f"{column} {cell!r:.80} is not a number of 0 or more")
-    expected.decimal_comma |= "," in text
     number = float(text.replace(",", "."))
     if whole and not number.is_integer():
         raise BadInput(f"{column} {cell!r} is not a whole number")
