@@ -39,15 +39,15 @@ def test_the_csv_files_have_the_upstream_columns_and_units(tmp_path):
     )
     assert (out / "accuracy.csv").read_text().splitlines() == [
         "dev,name,batch_size,accuracy,calls_captured,unique_graphs,graph_breaks,unique_graph_breaks,"
-        "compilation_latency",
-        "cpu,bert,8,OOM,,,,,",
-        "cpu,hf_T5,8,pass,55,3,2,1,20",
+        "compilation_latency,task,backend",
+        "cpu,bert,8,OOM,0,0,0,0,0,train,inductor",
+        "cpu,hf_T5,8,pass,55,3,2,1,20,train,inductor",
     ]
     assert (out / "performance.csv").read_text().splitlines() == [
         "dev,name,batch_size,speedup,abs_latency,compilation_latency,compression_ratio,eager_peak_mem,"
-        "dynamo_peak_mem,calls_captured,unique_graphs,graph_breaks,unique_graph_breaks",
-        "cpu,bert,8,0,,,,,,,,,",
-        "cpu,hf_T5,8,1.25,80,20,1.25,2.5,2,55,3,2,1",
+        "dynamo_peak_mem,calls_captured,unique_graphs,graph_breaks,unique_graph_breaks,task,backend",
+        "cpu,bert,8,0,0,0,0,0,0,0,0,0,0,train,inductor",
+        "cpu,hf_T5,8,1.25,80,20,1.25,2.5,2,55,3,2,1,train,inductor",
     ]
 
 
