@@ -30,6 +30,11 @@ def as_json(result: Result) -> dict:
     return redact(json.loads(_adapter().dump_json(result)))
 
 
+def without_secrets(result: Result) -> Result:
+    """For showing a record that could not be stored."""
+    return _adapter().validate_python(as_json(result))
+
+
 def refuse_existing(folder: Path) -> None:
     if os.path.lexists(folder / RESULT_FILE):
         raise BadInput(f"{folder / RESULT_FILE} exists and is never overwritten; choose another output_dir")

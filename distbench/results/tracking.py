@@ -31,6 +31,12 @@ _HURRIED_LIMIT_S = 18  # torchrun and SLURM send SIGKILL 30 s after SIGTERM
 _FALLBACK_LIMIT_S = 20
 _OFFLINE_LIMIT_S = _ONLINE_LIMIT_S + _FALLBACK_LIMIT_S
 _REPLY = "distbench-wandb: "
+_SENT_VARIABLES = (
+    "WANDB_NAME",
+    "WANDB_NOTES",
+    "WANDB_TAGS",
+    "WANDB_RUN_GROUP",
+)  # the client reads these itself
 
 
 def log_to_wandb(folder: Path, mode: str, hurry: bool = False) -> WandbRun | None:
@@ -65,6 +71,7 @@ def _in_child(folder: Path, mode: str, run_id: str, limit_s: float) -> WandbRun:
     # With WANDB_SILENT, looking for a login needs no network.
     environment = {"WANDB_ERROR_REPORTING": "false", **os.environ, "WANDB_SILENT": "true"}
     environment.pop("WANDB_MODE", None)
+    environment |= {name: redact(environment[name]) for name in _SENT_VARIABLES if name in environment}
     command = [sys.executable, "-m", __name__, str(folder), mode, run_id]
     try:
         child = subprocess.Popen(
@@ -87,7 +94,7 @@ def _in_child(folder: Path, mode: str, run_id: str, limit_s: float) -> WandbRun:
     for line in lines:
         if line.startswith(_REPLY):
             return WandbRun(**json.loads(line.removeprefix(_REPLY)))
-    return WandbRun("failed", message=redact(lines[-1][:300]) if lines else f"exit code {child.returncode}")
+    return WandbRun("failed", message=redact(lines[-1])[:300] if lines else f"exit code {child.returncode}")
 
 
 def _end_with_descendants(child: subprocess.Popen[str]) -> None:
