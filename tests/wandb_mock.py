@@ -15,6 +15,7 @@ API_KEY = "0123456789" * 4
 @dataclass
 class Run:
     project: str | None = None
+    name: str | None = None
     config: dict = field(default_factory=dict)
     summary: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
@@ -69,6 +70,7 @@ class WandbMock(ThreadingHTTPServer):
         name = variables.get("name") or variables["id"]
         run = self.runs[name]
         run.project = variables.get("project") or run.project
+        run.name = variables.get("displayName") or run.name
         if variables.get("config"):
             run.config = {key: entry["value"] for key, entry in json.loads(variables["config"]).items()}
         project = {"id": "project", "name": run.project, "entity": {"id": "entity", "name": ENTITY}}

@@ -15,6 +15,7 @@ from distbench.errors import InvalidRun, is_out_of_memory
 from distbench.jobs.progress import Progress, complain
 from distbench.results.owner import this_process
 from distbench.results.record import Failure, ModelFacts, Result, Status
+from distbench.results.secrets import redact
 from distbench.results.store import RESULT_FILE, save_result
 
 if TYPE_CHECKING:
@@ -88,8 +89,13 @@ class Job:
         invalid = isinstance(error, InvalidRun)
         status = "invalid" if invalid else "OOM" if is_out_of_memory(error) else self._on_error
         message = str(error) if invalid else f"{type(error).__name__}: {error}"
-        trace = "".join(traceback.format_exception(error))[-_MOST_TRACEBACK_CHARACTERS:]
+        # Here the config still has its secrets, and no cut has left half of one.
+        message, trace = self.redact(message), self.redact("".join(traceback.format_exception(error)))
+        trace = trace[-_MOST_TRACEBACK_CHARACTERS:]
         return status, Failure(self.rank, message.strip()[:_MOST_MESSAGE_CHARACTERS], self.phase_name, trace)
+
+    def redact(self, message: str) -> str:
+        return redact({"message": message}, self.result.config)["message"]
 
     def _refresh(self) -> None:
         self.summarise()

@@ -7,7 +7,7 @@ from pathlib import Path
 from distbench.errors import EXIT_FAILED, EXIT_GOOD
 from distbench.jobs.progress import complain
 from distbench.results.record import GOOD_STATUSES, Result
-from distbench.results.store import RESULT_FILE, load_result, save_result
+from distbench.results.store import RESULT_FILE, save_result, without_secrets
 from distbench.results.table import plain, print_result
 from distbench.results.tracking import describe, log_to_wandb
 
@@ -19,7 +19,7 @@ def publish(folder: Path, result: Result, quiet: bool = False) -> int:
     home = _store(folder, result)
     if not quiet:
         with suppress(OSError):  # the terminal may be gone
-            print_result(load_result(home) if home else result)
+            print_result(without_secrets(result))
             if home:
                 print(plain(f"result    {home / RESULT_FILE}"), flush=True)
     if home is None:

@@ -64,7 +64,7 @@ def run_rank(config: Config, arguments: Sequence[str], work: Work) -> NoReturn:
         if not lifeline.connected:
             raise
         if isinstance(error, BadInput):
-            lifeline.end("refused", message=str(error))
+            lifeline.end("refused", message=job.redact(str(error)))
         status, failure = job.explain(error)
         lifeline.end("failed", status=status, failure=asdict(failure))
     lifeline.end("done")
