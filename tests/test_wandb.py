@@ -89,12 +89,15 @@ print(run.mode, run.id, run.url, run.message)
 
 @pytest.mark.parametrize(("status", "exit_code"), [("pass", 0), ("OOM", 1)])
 def test_a_login_logs_online_and_a_failed_run_is_marked_failed(server, python, tmp_path, status, exit_code):
-    folder = save(tmp_path, make_result(status=status)) / "00000"
-    mode, run_id, url, message = python("-c", LOG_ONLINE, folder).stdout.split(maxsplit=3)
+    folder = save(tmp_path, make_result(status=status, keys={"model.config.wandb_key": "abc123"})) / "00000"
+    logged = python("-c", LOG_ONLINE, folder, WANDB_NAME="toy password=abc123")
+    mode, run_id, url, message = logged.stdout.split(maxsplit=3)
     assert mode == "online", message
     assert url == f"{server.url}/{ENTITY}/distbench/runs/{run_id}"
     run = server.runs[run_id]
     assert (run.summary["status"], run.exit_code) == (status, exit_code)
+    assert run.config["model"]["config"]["wandb_key"] == "[redacted]"
+    assert run.name == "toy password=[redacted]"
     if status == "pass":
         assert run.summary["compiled/tokens_per_s"] == 12800
     else:
