@@ -71,7 +71,8 @@ def _in_child(folder: Path, mode: str, run_id: str, limit_s: float) -> WandbRun:
     # With WANDB_SILENT, looking for a login needs no network.
     environment = {"WANDB_ERROR_REPORTING": "false", **os.environ, "WANDB_SILENT": "true"}
     environment.pop("WANDB_MODE", None)
-    environment |= {name: redact(environment[name]) for name in _SENT_VARIABLES if name in environment}
+    labels = {name: environment[name] for name in _SENT_VARIABLES if name in environment}
+    environment |= redact({"wandb": {"tags": labels}})["wandb"]["tags"]  # by the rules of a run's own tags
     command = [sys.executable, "-m", __name__, str(folder), mode, run_id]
     try:
         child = subprocess.Popen(
