@@ -13,7 +13,7 @@ from distbench.errors import BadInput
 from distbench.models.batches import Batch, Batches, find_batches
 from distbench.models.blueprint import Blueprint, find_blueprint, loss_of
 from distbench.models.quirks import with_known_quirks
-from distbench.models.weights import Skeleton, build_skeleton, filler
+from distbench.models.weights import Skeleton, build_skeleton, filler, names_of_parameters
 from distbench.results.record import ModelFacts
 from distbench.runtime import parallel
 from distbench.runtime.checkpointing import apply_checkpointing
@@ -37,6 +37,7 @@ class Workload:
     facts: ModelFacts
     notes: list[str]
     tuning: Tuning
+    parameter_sizes: dict[tuple[str, ...], int]  # whole, by all the names that each has
     generation_config: Any = None  # transformers' own, for task=generate
 
     def step_batches(self, step: int, rank: int, length: int | None = None) -> list[Batch]:
@@ -104,8 +105,9 @@ def prepare(
     if config.parallel.name in SHARDED:
         notes += layout.notes
     notes += [*skeleton.notes, *batches.notes, *tuning.notes]
+    sizes = {tuple(names): p.numel() for p, names in names_of_parameters(module).items()}
     workload = Workload(
-        config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes, tuning
+        config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes, tuning, sizes
     )
     if config.task != "generate":
         return workload
