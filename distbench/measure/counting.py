@@ -1,15 +1,17 @@
 """Counts the matrix-product FLOPs and the communicated bytes of whatever runs, op by op."""
 
-import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.flop_counter import flop_registry
+
+from distbench.measure.experts import DenseExperts
+from distbench.measure.products import Product, name_of, op_flops
+from distbench.measure.windows import Windows
 
 COLLECTIVES = {"allgather": "all_gather", "reduce_scatter": "reduce_scatter", "allreduce": "all_reduce"}
 
@@ -17,28 +19,84 @@ COLLECTIVES = {"allgather": "all_gather", "reduce_scatter": "reduce_scatter", "a
 class OpCounter(TorchDispatchMode):
     """Unlike torch's FlopCounterMode, it sees CPU attention and grouped experts, and skips recomputation."""
 
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module | None = None) -> None:
         super().__init__()
-        self.flops = 0
         self.collective_bytes: Counter[str] = Counter()
+        self.experts, self.windows = DenseExperts(model), Windows()
+        self._products: list[Product] = []
+        self._unlabelled: tuple[Product, Tensor] | None = None
         self._in_backward = False
+
+    @property
+    def flops(self) -> int:
+        """With only the active experts, and attention as if it had no mask."""
+        return round(sum(product.flops * product.active for product in self._products))
+
+    @property
+    def flops_with_all_experts(self) -> int:
+        return sum(product.flops for product in self._products)
+
+    @property
+    def flops_within_windows(self) -> int:
+        return round(sum(product.flops * product.active * product.visible for product in self._products))
 
     @contextmanager
     def watch(self, part: str) -> Iterator[None]:
         """Counts one part of a step."""
-        self._in_backward = part == "backward"
-        with nullcontext() if part == "optimizer" else self:
+        if part == "optimizer":
             yield
+            return
+        self._in_backward = part == "backward"
+        with self.experts.following_modules(), _unfused_transformer_layers(), self:
+            yield
+        self._label_node()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if name_of(func) != "detach":  # selective checkpointing stores an output before autograd has seen it
+            self._label_node()
         output = func(*args, **kwargs)
         if collective := collective_of(func):
             self.collective_bytes[collective] += max(map(tensor_bytes, args))
+            return output
+        flops = op_flops(func, args, kwargs, output, only_needed=True)
         # Backward runs with gradients off, except while it recomputes a forward pass.
-        elif not (self._in_backward and torch.is_grad_enabled()):
-            self.flops += op_flops(func, args, kwargs, output)
+        if self._in_backward and not torch.is_grad_enabled():
+            if flops:
+                node: Any = torch._C._current_autograd_node()
+                of_forward = node.metadata.get(Product) if node else None
+                (of_forward or self._new_product()).flops += flops
+            return output
+        product = None
+        if flops:
+            product = self._new_product()
+            product.flops = 0 if self._in_backward else flops
+            self._unlabelled = product, output if isinstance(output, Tensor) else output[0]
+        self.experts.see(func, args, output, product, flops)
+        self.windows.see(func, args, kwargs, output, product)
         return output
+
+    def _new_product(self) -> Product:
+        self._products.append(Product())
+        return self._products[-1]
+
+    def _label_node(self) -> None:
+        """Lets backward find the last product. Its autograd node exists only once the operator returns."""
+        if self._unlabelled:
+            (product, output), self._unlabelled = self._unlabelled, None
+            if output.grad_fn:
+                output.grad_fn.metadata[Product] = product  # type: ignore[index]
+
+
+@contextmanager
+def _unfused_transformer_layers() -> Iterator[None]:
+    """In inference, torch's attention and encoder layers are single operators that hide their products."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 def collective_of(func: Any) -> str | None:
@@ -51,24 +109,3 @@ def tensor_bytes(argument: Any) -> int:
     if isinstance(argument, list | tuple):
         return sum(map(tensor_bytes, argument))
     return argument.nbytes if isinstance(argument, Tensor) else 0
-
-
-def op_flops(func: Any, args: Any, kwargs: Any, output: Any) -> int:
-    name = func.overloadpacket.__name__
-    if name.startswith("_scaled_dot_product"):
-        backward = name.endswith("backward")
-        query, key, value = args[backward : backward + 3]
-        forward = 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-        # The kernels' backward also redoes the scores, which is recomputation.
-        return 2 * forward if backward else forward
-    if "grouped_mm" in name:
-        # Each row meets one expert. In backward the rows are the inner dimension instead.
-        left, right = args[:2]
-        return 2 * left.numel() * right.shape[-1]
-    if name in ("mm", "addmm_"):  # torch's formulas know neither `out` nor the in-place form
-        left, right = args[:2] if name == "mm" else args[1:3]
-        return 2 * left.numel() * right.shape[-1]
-    if name in ("mv", "dot"):
-        return 2 * args[0].numel()
-    formula = flop_registry.get(func.overloadpacket)
-    return formula(*args, **kwargs, out_val=output) if formula else 0

@@ -14,7 +14,8 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from distbench.measure.counting import collective_of, op_flops, tensor_bytes
+from distbench.measure.counting import collective_of, tensor_bytes
+from distbench.measure.products import is_attention, named_arguments, op_flops
 from distbench.runtime.fake import FakeTensor, active_fake_mode, fake_mode, finished_collective
 
 _aten = torch.ops.aten
@@ -174,8 +175,8 @@ class Ledger(TorchDispatchMode):
         if name.startswith(("_foreach", "_fused")) and not outputs:
             moved += tensor_bytes(args[0])  # written in place
         flops = op_flops(func, args, kwargs, output)
-        if flops and name.startswith("_scaled_dot_product"):
-            named = dict(zip((entry.name for entry in func._schema.arguments), args, strict=False)) | kwargs
+        if flops and is_attention(func):
+            named = named_arguments(func, args, kwargs)
             # The kernels skip the masked half, and their backward redoes the scores.
             share = (0.5 if named.get("is_causal") else 1) * (1.25 if name.endswith("backward") else 1)
             work.update({"attention flops": int(share * flops), "attention bytes": moved, "kernels": 1})

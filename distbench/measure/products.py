@@ -1,0 +1,81 @@
+"""The FLOPs of one operator. A multiply-add is two, and a bias is none."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+# Where the two factors stand among the arguments. torch's formulas know neither `out` nor in-place forms.
+_FIRST_FACTOR = dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), 0) | dict.fromkeys(
+    ("addmm", "_addmm_activation", "baddbmm", "addbmm", "addmv"), 1
+)
+
+
+@dataclass
+class Product:
+    """One operator of the forward pass, together with its gradients."""
+
+    flops: int = 0
+    active: Fraction = Fraction(1)  # the share that routed experts need
+    visible: Fraction = Fraction(1)  # the share of the keys that lies in a query's window
+
+
+def name_of(func: Any) -> str:
+    return func.overloadpacket.__name__
+
+
+def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    return dict(zip((entry.name for entry in func._schema.arguments), args, strict=False)) | kwargs
+
+
+def is_attention(func: Any) -> bool:
+    return name_of(func).startswith("_scaled_dot_product")
+
+
+def factors(func: Any, args: Any) -> tuple[Tensor, ...]:
+    """The two sides of a plain or batched matrix product, and nothing for any other operator."""
+    first = _FIRST_FACTOR.get(name_of(func).removesuffix("_"))
+    return () if first is None else tuple(args[first : first + 2])
+
+
+def op_flops(func: Any, args: Any, kwargs: Any, output: Any, only_needed: bool = False) -> int:
+    """What the operator executes. `only_needed` leaves out gradients that a fused kernel makes unasked."""
+    name = name_of(func)
+
+    def wanted(tensor: Tensor) -> bool:
+        return tensor.requires_grad or not only_needed
+
+    if pair := factors(func, args):
+        left, right = pair
+        return 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)
+    if is_attention(func):
+        backward = name.endswith("backward")
+        query, key, value = args[backward : backward + 3]
+        pairs = 2 * math.prod(query.shape[:-1]) * key.shape[-2]
+        scoring, mixing = pairs * query.shape[-1], pairs * value.shape[-1]
+        if not backward:
+            return scoring + mixing
+        # The kernels' backward also redoes the scores, which is recomputation.
+        scored = wanted(query) + wanted(key)
+        return scored * scoring + (bool(scored) + wanted(value)) * mixing
+    if "grouped_mm" in name:
+        # Each row meets one expert. In backward the rows are the inner dimension instead.
+        left, right = args[:2]
+        elements = left.numel() // len(left) if left.dim() > right.dim() else left.numel()
+        products = wanted(left) + wanted(right) if name.endswith("backward") else 1
+        return products * 2 * elements * right.shape[-1]
+    if name in ("convolution", "_convolution"):
+        return _convolution_flops(args[0], args[1], output, transposed=args[6])
+    if name == "convolution_backward":  # torch's formula for the weight's gradient ignores groups
+        of_input, of_weight, _ = args[10]
+        return (of_input + of_weight) * _convolution_flops(args[1], args[2], args[0], transposed=args[7])
+    formula = flop_registry.get(func.overloadpacket)
+    return formula(*args, **kwargs, out_val=output) if formula else 0
+
+
+def _convolution_flops(source: Tensor, weight: Tensor, output: Tensor, transposed: bool) -> int:
+    """Each output element meets one filter, which spans its group alone. Transposed, each input does."""
+    return 2 * (source if transposed else output).numel() * math.prod(weight.shape[1:])
