@@ -12,6 +12,7 @@ import torch
 
 from distbench.config import Config
 from distbench.errors import BadInput, first_line
+from distbench.measure.idle import describe_idle
 from distbench.planning.hardware import Hardware
 from distbench.planning.ledger import Ledger
 from distbench.planning.record import KINDS, Plan, Speed
@@ -58,7 +59,8 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
         fake_ranks(world_size, min(world_size, hardware.gpus_per_node)) as ranks,
         _explaining(f"model={config.model.name} does not run on fake tensors"),
     ):
-        trace = simulate(workload, ranks, whole)
+        trace, unread = simulate(workload, ranks, whole)
+    idle = describe_idle(unread, workload)
     worst, usage = max(trace.items(), key=lambda entry: entry[1].peak.total())
     peak = usage.peak.total()
     streams: Counter[str] = reduce(or_, (usage.streams for usage in trace.values()))
@@ -71,6 +73,8 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
         world_size=world_size,
         levers=list(workload.tuning.levers),
         parameters=workload.facts.parameters or 0,
+        idle_parameters=idle.parameters,
+        idle_modules=idle.modules,
         peak_memory_bytes=peak,
         peak_phase=worst.phase,
         memory_breakdown={kind: usage.peak[kind] for kind in KINDS},
@@ -83,7 +87,7 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
         eager=speeds["eager"],
         compiled=speeds.get("compiled"),
         leaves_out=_left_out(config),
-        notes=workload.notes,
+        notes=[*workload.notes, *idle.notes],
     )
 
 

@@ -16,6 +16,8 @@ class Speed:
 class Plan:
     estimate: bool = True  # so that no reader takes these for measurements
     parameters: int
+    idle_parameters: int  # those that the step never reads
+    idle_modules: list[str]  # the outermost paths that hold them
     world_size: int
     peak_memory_bytes: int
     peak_phase: str

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from distbench.config import CompileConfig, Config
+from distbench.measure.idle import Reads
 from distbench.models.weights import Skeleton
 from distbench.planning.ledger import Ledger, Record, Stretch
 from distbench.planning.stand_ins import BucketedGradients, gpu_kernels, only_first_shards
@@ -47,13 +48,19 @@ def most_rounds(config: Config) -> int:
     return 2 if config.task == "train" and config.parallel.sync_micro_steps else 3
 
 
-def simulate(workload: Workload, ranks: Ranks, whole: bool = False) -> Trace:
-    """A deep stack of like blocks is run at two small depths. Each stretch grows linearly with the depth."""
+def simulate(workload: Workload, ranks: Ranks, whole: bool = False) -> tuple[Trace, set[str]]:
+    """The step, and the names of the parameters that it never reads.
+
+    A deep stack of like blocks is run at two small depths. Each stretch grows linearly with the depth.
+    """
     shallow = 2 * _ENDS
     depth = None if whole else workload.layout.depth
     if depth is None or depth <= 2 * shallow + 1:
         return _trace(workload, ranks, None)
-    first, second = (_trace(workload, ranks, layers) for layers in (shallow, shallow + 1))
+    (first, _), (second, unread) = (_trace(workload, ranks, layers) for layers in (shallow, shallow + 1))
+    at_full_depth = _in_every_block(unread, workload, shallow + 1)
+    if at_full_depth is None:
+        return _trace(workload, ranks, None)
 
     def extended(at_first: Counter[str], at_second: Counter[str]) -> Counter[str]:
         slopes = {key: at_second[key] - at_first[key] for key in (*at_first, *at_second)}
@@ -70,10 +77,27 @@ def simulate(workload: Workload, ranks: Ranks, whole: bool = False) -> Trace:
             extended(less.streams, held.streams),
             extended(less.work, more.work),
         )
-    return trace
+    return trace, at_full_depth
 
 
-def _trace(workload: Workload, ranks: Ranks, depth: int | None) -> Trace:
+def _in_every_block(unread: set[str], workload: Workload, depth: int) -> set[str] | None:
+    """Extends what the first `depth` blocks leave unread to their whole stack. None if they differ."""
+    blocks = workload.layout.blocks
+    places: dict[tuple[str, str], list[str]] = defaultdict(list)  # a parameter's name in each block
+    for names in workload.parameter_sizes:
+        for name in names:
+            if block := next((path for path in blocks if name.startswith(f"{path}.")), None):
+                places[block.rpartition(".")[0], name.removeprefix(block)].append(name)
+    extended = set(unread)
+    for alike in places.values():
+        if unread.issuperset(alike[:depth]):
+            extended.update(alike)
+        elif not unread.isdisjoint(alike):
+            return None
+    return extended
+
+
+def _trace(workload: Workload, ranks: Ranks, depth: int | None) -> tuple[Trace, set[str]]:
     config, levers = workload.config, workload.tuning.levers
     on_gpu = config.device != "cpu"
     ledger = Ledger(gloo_buffers=not on_gpu and "shared_memory" not in levers)
@@ -102,8 +126,10 @@ def _trace(workload: Workload, ranks: Ranks, depth: int | None) -> Trace:
             ledger.hold([window], "communication")
         _follow_blocks(blocks, ledger)
         ledger.kind = "optimizer"
-        _step(make_task(model, plain), plain, ledger)
-    return _summarise(ledger.record, config.parallel.cpu_offload)
+        task, reads = make_task(model, plain), Reads(module, workload)
+        with reads.watching():
+            _step(task, plain, ledger)
+    return _summarise(ledger.record, config.parallel.cpu_offload), reads.unread(ranks)
 
 
 def _as_simulated(workload: Workload) -> Workload:
