@@ -8,6 +8,7 @@ from distbench.config import Config
 from distbench.jobs.job import Job
 from distbench.measure.accuracy import check_accuracy
 from distbench.measure.flops import StepCount, count_step, find_peak
+from distbench.measure.idle import naming_idle_parameters
 from distbench.measure.memory import measure_memory, sharding_ratio
 from distbench.measure.profile import profile_arms
 from distbench.measure.quality import evaluate
@@ -68,7 +69,8 @@ def _measure_model(model: nn.Module, workload: Workload, ranks: Ranks, compiler:
     # Eager goes first, so that nothing that compiling leaves resident counts against it.
     job.phase("warming up")
     result.quality.first_loss, _ = evaluate(stepper)
-    stepper.warm_up("eager", config.warmup)
+    with naming_idle_parameters(model, workload, ranks, result):
+        stepper.warm_up("eager", config.warmup)
     result.sharding_ratio = sharding_ratio(stepper, result.sharding)
     # Before the memory probe, since DDP rebuilds its buckets in its second step.
     counts = {length: count_step(stepper, length) for length in config.lengths} if timed else {}
@@ -98,6 +100,7 @@ def _time(stepper: Stepper, counts: dict[int, StepCount]) -> None:
     job.phase(f"timing {config.steps} steps an arm")
     result.peak = find_peak(stepper.ranks, stepper.workload.precision.products)
     result.seq_lens = config.lengths
+    result.notes += counts[config.seq_len].notes
     time_arms(stepper, {length: count.flops for length, count in counts.items()})
     if config.profile:
         job.phase("profiling")

@@ -118,7 +118,7 @@ def test_kv_cache_is_off_in_training(pair):
     ("build", "units", "note"),
     [
         ("returns_an_object", 3, None),
-        ("with_unused_and_frozen", 3, None),
+        ("with_unused_and_frozen", 3, "unused never runs"),
         ("cloned_layers", 3, "built the whole model"),
         ("without_blocks", 1, "compiled whole"),
     ],
