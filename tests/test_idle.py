@@ -60,7 +60,7 @@ def routed():
 
 def one_odd_block(depth):
     model = Net(Spare, depth)
-    model.layers[0].act = lambda x: x * model.layers[0].spare.sum()
+    model.layers[-1].act = lambda x, last=model.layers[-1]: x * last.spare.sum()
     return model
 
 
@@ -135,9 +135,9 @@ def test_plan_names_idle_parameters(depth, keys):
     assert (found.idle_parameters, found.idle_modules) == mixed_idle(depth)
 
 
-def test_plan_does_not_extend_what_only_some_blocks_leave_idle():
+def test_plan_sees_what_only_a_deep_block_reads():
     found = plan(f"{' '.join(own('one_odd_block'))} model.config.depth=10")
-    assert found.idle_modules == [f"layers.{index}.spare" for index in range(1, 10)]
+    assert found.idle_modules == [f"layers.{index}.spare" for index in range(9)]
 
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -57,10 +57,10 @@ def simulate(workload: Workload, ranks: Ranks, whole: bool = False) -> tuple[Tra
     depth = None if whole else workload.layout.depth
     if depth is None or depth <= 2 * shallow + 1:
         return _trace(workload, ranks, None)
-    (first, _), (second, unread) = (_trace(workload, ranks, layers) for layers in (shallow, shallow + 1))
-    at_full_depth = _in_every_block(unread, workload, shallow + 1)
-    if at_full_depth is None:
+    first, unread = _trace(workload, ranks, shallow)
+    if unread:  # a deeper block may read them
         return _trace(workload, ranks, None)
+    second, _ = _trace(workload, ranks, shallow + 1)
 
     def extended(at_first: Counter[str], at_second: Counter[str]) -> Counter[str]:
         slopes = {key: at_second[key] - at_first[key] for key in (*at_first, *at_second)}
@@ -77,24 +77,7 @@ def simulate(workload: Workload, ranks: Ranks, whole: bool = False) -> tuple[Tra
             extended(less.streams, held.streams),
             extended(less.work, more.work),
         )
-    return trace, at_full_depth
-
-
-def _in_every_block(unread: set[str], workload: Workload, depth: int) -> set[str] | None:
-    """Extends what the first `depth` blocks leave unread to their whole stack. None if they differ."""
-    blocks = workload.layout.blocks
-    places: dict[tuple[str, str], list[str]] = defaultdict(list)  # a parameter's name in each block
-    for names in workload.parameter_sizes:
-        for name in names:
-            if block := next((path for path in blocks if name.startswith(f"{path}.")), None):
-                places[block.rpartition(".")[0], name.removeprefix(block)].append(name)
-    extended = set(unread)
-    for alike in places.values():
-        if unread.issuperset(alike[:depth]):
-            extended.update(alike)
-        elif not unread.isdisjoint(alike):
-            return None
-    return extended
+    return trace, set()
 
 
 def _trace(workload: Workload, ranks: Ranks, depth: int | None) -> tuple[Trace, set[str]]:
