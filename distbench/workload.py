@@ -13,7 +13,7 @@ from distbench.errors import BadInput
 from distbench.models.batches import Batch, Batches, Labelling, find_batches
 from distbench.models.blueprint import Blueprint, find_blueprint, loss_of
 from distbench.models.quirks import with_known_quirks
-from distbench.models.weights import Skeleton, build_skeleton, filler
+from distbench.models.weights import Skeleton, build_skeleton, filler, names_of_parameters
 from distbench.results.record import ModelFacts
 from distbench.runtime import parallel
 from distbench.runtime.checkpointing import apply_checkpointing
@@ -39,7 +39,7 @@ class Workload:
     facts: ModelFacts
     notes: list[str]
     tuning: Tuning
-    shapes: dict[str, tuple[int, ...]]  # of the whole parameters
+    parameter_shapes: dict[tuple[str, ...], tuple[int, ...]]  # whole, by all the names that each has
     labelling: Labelling | None = None  # set from the live model, where the number of labels may vary
     generation_config: Any = None  # transformers' own, for task=generate
 
@@ -111,7 +111,7 @@ def prepare(
     if config.parallel.name in SHARDED:
         notes += layout.notes
     notes += [*skeleton.notes, *batches.notes, *tuning.notes]
-    shapes = {name: tuple(p.shape) or (1,) for name, p in module.named_parameters(remove_duplicate=False)}
+    shapes = {tuple(names): tuple(p.shape) or (1,) for p, names in names_of_parameters(module).items()}
     workload = Workload(
         config, device, precision, mesh_shape, blueprint, layout, batches, facts, notes, tuning, shapes
     )

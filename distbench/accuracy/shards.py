@@ -22,6 +22,7 @@ class _Shards:
 
     count: int
     group: Any
+    shapes: dict[str, tuple[int, ...]]  # of the whole parameters
     starts: dict[str, int]  # where this rank's stretch of each parameter begins
 
 
@@ -31,7 +32,7 @@ def sketch_gradients(task: Training, ranks: Ranks) -> Sketches:
     found = {}
     for name, weight in task.weights.items():
         part = None if weight.grad is None else parallel.local(weight.grad)
-        shape = task.workload.shapes[name] + (2,) * weight.is_complex()
+        shape = shards.shapes[name] + (2,) * weight.is_complex()
         found[f"gradient of {name}"] = sketch_part(part, shape, shards.starts[name])
     if shards.count > 1:
         found = add_over_ranks(found, ranks.device, shards.group)
@@ -53,7 +54,7 @@ def whole_weights(task: Training, ranks: Ranks) -> dict[str, Tensor]:
     weights = {}
     for name, parameter in (parallel.plain_parameters(task.model) | task.weights).items():
         part, start = parallel.local(parameter), shards.starts[name]
-        weights[name] = torch.zeros(task.workload.shapes[name], dtype=part.dtype, device=ranks.device)
+        weights[name] = torch.zeros(shards.shapes[name], dtype=part.dtype, device=ranks.device)
         weights[name].view(-1)[start : start + part.numel()] = part.flatten()
         if shards.count > 1:
             dist.all_reduce(weights[name].view(-1).view(torch.uint8), group=shards.group)  # any dtype
@@ -63,10 +64,11 @@ def whole_weights(task: Training, ranks: Ranks) -> dict[str, Tensor]:
 def _find_shards(model: nn.Module, workload: Workload, ranks: Ranks) -> _Shards:
     parallel.reshard(model)
     parameters = parallel.plain_parameters(model)
+    shapes = {name: shape for names, shape in workload.parameter_shapes.items() for name in names}
     strategy = workload.config.parallel.name
     count = workload.mesh_shape[-1] if strategy in SHARDED else 1
     if count == 1:
-        return _Shards(1, None, dict.fromkeys(parameters, 0))
+        return _Shards(1, None, shapes, dict.fromkeys(parameters, 0))
     group = None
     if strategy == "hsdp":
         group = parallel.device_mesh(ranks.device.type, workload.mesh_shape).get_group("shard")
@@ -75,4 +77,4 @@ def _find_shards(model: nn.Module, workload: Workload, ranks: Ranks) -> _Shards:
     sizes[place] = torch.tensor([parallel.local(parameter).numel() for parameter in parameters.values()])
     sizes = sizes.to(ranks.device)
     dist.all_reduce(sizes, group=group)
-    return _Shards(count, group, dict(zip(parameters, sizes[:place].sum(0).tolist(), strict=True)))
+    return _Shards(count, group, shapes, dict(zip(parameters, sizes[:place].sum(0).tolist(), strict=True)))

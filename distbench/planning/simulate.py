@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from distbench.config import CompileConfig, Config
+from distbench.measure.idle import Reads
 from distbench.models.weights import Skeleton
 from distbench.planning.ledger import Ledger, Record, Stretch
 from distbench.planning.stand_ins import BucketedGradients, gpu_kernels, only_first_shards
@@ -47,13 +48,19 @@ def most_rounds(config: Config) -> int:
     return 2 if config.task == "train" and config.parallel.sync_micro_steps else 3
 
 
-def simulate(workload: Workload, ranks: Ranks, whole: bool = False) -> Trace:
-    """A deep stack of like blocks is run at two small depths. Each stretch grows linearly with the depth."""
+def simulate(workload: Workload, ranks: Ranks, whole: bool = False) -> tuple[Trace, set[str]]:
+    """The step, and the names of the parameters that it never reads.
+
+    A deep stack of like blocks is run at two small depths. Each stretch grows linearly with the depth.
+    """
     shallow = 2 * _ENDS
     depth = None if whole else workload.layout.depth
     if depth is None or depth <= 2 * shallow + 1:
         return _trace(workload, ranks, None)
-    first, second = (_trace(workload, ranks, layers) for layers in (shallow, shallow + 1))
+    first, unread = _trace(workload, ranks, shallow)
+    if unread:  # a deeper block may read them
+        return _trace(workload, ranks, None)
+    second, _ = _trace(workload, ranks, shallow + 1)
 
     def extended(at_first: Counter[str], at_second: Counter[str]) -> Counter[str]:
         slopes = {key: at_second[key] - at_first[key] for key in (*at_first, *at_second)}
@@ -70,10 +77,10 @@ def simulate(workload: Workload, ranks: Ranks, whole: bool = False) -> Trace:
             extended(less.streams, held.streams),
             extended(less.work, more.work),
         )
-    return trace
+    return trace, set()
 
 
-def _trace(workload: Workload, ranks: Ranks, depth: int | None) -> Trace:
+def _trace(workload: Workload, ranks: Ranks, depth: int | None) -> tuple[Trace, set[str]]:
     config, levers = workload.config, workload.tuning.levers
     on_gpu = config.device != "cpu"
     ledger = Ledger(gloo_buffers=not on_gpu and "shared_memory" not in levers)
@@ -102,8 +109,10 @@ def _trace(workload: Workload, ranks: Ranks, depth: int | None) -> Trace:
             ledger.hold([window], "communication")
         _follow_blocks(blocks, ledger)
         ledger.kind = "optimizer"
-        _step(make_task(model, plain), plain, ledger)
-    return _summarise(ledger.record, config.parallel.cpu_offload)
+        task, reads = make_task(model, plain), Reads(module, workload)
+        with reads.watching():
+            _step(task, plain, ledger)
+    return _summarise(ledger.record, config.parallel.cpu_offload), reads.unread(ranks)
 
 
 def _as_simulated(workload: Workload) -> Workload:
