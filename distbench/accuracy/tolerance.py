@@ -1,4 +1,4 @@
-"""When a tensor is close enough to the one that it is held against. docs/method.md gives the reasons."""
+"""When a tensor is close enough to the one that it is held against. docs/accuracy.md gives the reasons."""
 
 import math
 from collections import defaultdict

@@ -114,7 +114,7 @@ def from_trials(trials: Sequence[Trial], start: list[str], memory_limit: int | N
     ]
     if not (won and check):
         return Advice(True, ranking=ranking, notes=["No candidate ran within the limits and passed.", *notes])
-    notes += check.accuracy.notes if check.accuracy and check.status != "pass" else []
+    notes += check.accuracy.notes if check.accuracy and check.verdict != "pass" else []
     return Advice(True, ranking[0].command, check.status, ranking, notes=notes)
 
 

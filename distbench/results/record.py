@@ -20,6 +20,7 @@ Status = Literal[
     "running",
 ]
 GOOD_STATUSES = ("pass", "unchecked")
+REDUCED_PASS = "pass (reduced check)"
 Stage = Literal["sharding", "compiling", "checkpointing", "recipe", "optimizer", "step"]
 
 
@@ -206,6 +207,12 @@ class Result:
     notes: list[str] = field(default_factory=list)
     wandb: WandbRun | None = None
     owner: Owner | None = None
+
+    @property
+    def verdict(self) -> str:
+        """The status as it is shown, so that a reduced check never reads like a full one."""
+        reduced = self.status == "pass" and self.accuracy and self.accuracy.scope == "reduced"
+        return REDUCED_PASS if reduced else self.status
 
     def arms(self) -> dict[str, Arm]:
         """The arms that have figures, by name."""

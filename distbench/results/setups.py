@@ -73,6 +73,11 @@ class Setup:
         return self.worst.status
 
     @property
+    def verdict(self) -> str:
+        """The status as it is shown. One launch with a reduced check makes it that."""
+        return max((result.verdict for result in self.by_status[self.status]), key=len)
+
+    @property
     def failed(self) -> bool:
         return self.status not in GOOD_STATUSES
 

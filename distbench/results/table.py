@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from distbench.results.health import diverging_loss, stalled_steps
 from distbench.results.record import GOOD_STATUSES, Accuracy, Arm, Compilation, Result, StepProfile
 from distbench.units import format_size
 
@@ -45,9 +46,10 @@ def print_result(result: Result) -> None:
     facts.add_column(overflow="fold")
     for label, text in _facts(result):
         facts.add_row(label, plain(text))
-    reduced = result.status == "pass" and result.accuracy and result.accuracy.scope == "reduced"
-    style = "bold yellow" if reduced else "bold green" if result.status in GOOD_STATUSES else "bold red"
-    facts.add_row("status", plain(result.status + (" (reduced check)" if reduced else ""), style))
+    colour = (
+        "red" if result.status not in GOOD_STATUSES else "green" if result.verdict == "pass" else "yellow"
+    )
+    facts.add_row("status", plain(result.verdict, f"bold {colour}"))
     console = make_console()
     with console.capture() as captured:
         console.print(
@@ -146,7 +148,10 @@ def _facts(result: Result) -> list[tuple[str, str]]:
             ("not checked", result.accuracy.not_checked),
         ):
             facts += [("" if index else label, item) for index, item in enumerate(items)]
-    facts += [("note", note) for note in result.notes]
+    stalls = [
+        f"in the {name} arm, {said}" for name, arm in result.arms().items() if (said := stalled_steps(arm))
+    ]
+    facts += [("note", note) for note in (*result.notes, *stalls, diverging_loss(result)) if note]
     if error := result.error:
         where = "" if error.rank is None else f"rank {error.rank}, "
         facts.append(

@@ -7,7 +7,7 @@ from typing import Any
 
 from distbench.results.finding import Launch
 from distbench.results.health import diverging_loss, stalled_steps
-from distbench.results.record import GOOD_STATUSES
+from distbench.results.record import GOOD_STATUSES, REDUCED_PASS
 from distbench.results.report.standings import Contest, Entry, Margin, hold_contests, name_workloads
 from distbench.results.setups import (
     Setup,
@@ -89,8 +89,8 @@ def describe(setup: Setup) -> str:
 
 
 def entry_name(entry: Entry) -> str:
-    unchecked = " (accuracy unchecked)" if entry.setup.status == "unchecked" else ""
-    return f"{entry.label}, {entry.how}{unchecked}"
+    weaker = {"unchecked": " (accuracy unchecked)", REDUCED_PASS: " (reduced check)"}
+    return f"{entry.label}, {entry.how}{weaker.get(entry.setup.verdict, '')}"
 
 
 def lead_sentences(contest: Contest) -> list[str]:
@@ -156,7 +156,7 @@ def table_columns(contents: Contents) -> list[Column]:
     ]
     columns = [
         Column("setup", list(contents.labels.values()), numeric=False),
-        Column("status", [setup.status for setup in setups], numeric=False),
+        Column("status", [setup.verdict for setup in setups], numeric=False),
         Column("ranks", [setup.settings.get("world_size") for setup in setups]),
         *of_arms("tokens/s", "tokens_per_s", rate_text, brief=True),
         *(of_arms("sequences/s", "sequences_per_s", rate_text, brief=True) if by_sequence else []),
@@ -189,9 +189,9 @@ def accuracy_matrix(setups: Sequence[Setup]) -> tuple[list[str], dict[str, dict[
 
 def matrix_cell(setups: Sequence[Setup]) -> tuple[str, str]:
     """Its kind and its text. The worst setup speaks for the cell."""
-    worst = max(setups, key=lambda setup: (setup.failed, setup.status != "pass"))
-    alike = sum(setup.status == worst.status for setup in setups)
-    text = worst.status + (f" ({alike} of {len(setups)})" if alike < len(setups) else "")
+    worst = max(setups, key=lambda setup: (setup.failed, setup.status != "pass", setup.verdict != "pass"))
+    alike = sum(setup.verdict == worst.verdict for setup in setups)
+    text = worst.verdict + (f" ({alike} of {len(setups)})" if alike < len(setups) else "")
     if counts := [count for setup in setups if (count := setup.graph_breaks) is not None]:
         text += f", {'up to ' * (len(set(counts)) > 1)}{_count(max(counts), 'break')}"
     return "failed" if worst.failed else worst.status, text
