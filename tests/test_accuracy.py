@@ -138,6 +138,35 @@ def test_planted_fault_is_caught(pair, precision, plant, stage, tensor, failed):
     assert failed in (None, verdict.failed_tensors)
 
 
+def wrong_on(steps):
+    def plant(ranks):
+        def backward(self, batches):
+            loss = plain_backward(self, batches)
+            first = (self.workload.step_batches(step, ranks.rank)[0]["labels"] for step in steps)
+            if in_compiled_arm() and any(torch.equal(labels, batches[0]["labels"]) for labels in first):
+                local(self.weights[DOWN].grad).mul_(1.02)
+            return loss
+
+        plain_backward = Training.backward
+        return mock.patch.object(Training, "backward", backward)
+
+    return plant
+
+
+def in_compiled_arm():
+    return torch._dynamo.eval_frame._stance.stance == "default"
+
+
+def with_fault_on(ranks, steps):
+    return check(ranks, [["compile=eager", "precision=bf16"]], wrong_on(steps))[0]
+
+
+def test_in_half_precision_a_fault_must_outlast_one_batch_as_a_tipped_router_does_not(pair):
+    once, always = (pair.call(with_fault_on, steps)[0] for steps in ([0], [0, 1, 2]))
+    assert (once.status, always.status, always.stage) == ("pass", "fail_accuracy", "compiling")
+    assert once.notes[0].startswith("1 tensor(s) of the compiled arm were off on the first batch")
+
+
 def test_miscompiled_inference_is_caught(pair):
     [verdict] = pair.call(check, [["compile=eager", "task=infer"]], miscompiled)[0]
     assert (verdict.status, verdict.stage, verdict.worst.tensor) == (

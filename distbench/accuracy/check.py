@@ -20,6 +20,7 @@ from distbench.accuracy.trial import (
     Judged,
     Outcome,
     Yardstick,
+    forgive_tips,
     judge_trial,
     make_yardstick,
     match_tokens,
@@ -213,7 +214,7 @@ def _run_trial(check: Check, trial: Trial) -> None:
             return
         reference = harness.run(partial(plain.run_reference, trial, rank))
     yardstick = make_yardstick(trial, reference, harness)
-    outcome = judge_trial(trial, trial.workload.config.arms, yardstick, harness)
+    outcome = forgive_tips(trial, judge_trial(trial, trial.workload.config.arms, yardstick, harness), harness)
     if outcome.tokens is not None:
         accuracy.tokens_matching, accuracy.tokens_compared = match_tokens(outcome.tokens, trial, harness)
     _describe_trial(check, trial, outcome, had_dropout)
@@ -262,6 +263,11 @@ def _describe_trial(check: Check, trial: Trial, outcome: Outcome, had_dropout: b
         everywhere = config.accuracy == "only"
         accuracy.not_checked.append(
             "dropout, which accuracy=only switches off" if everywhere else "dropout against fp64"
+        )
+    if outcome.tipped:
+        accuracy.notes.append(
+            f"{outcome.tipped} tensor(s) of the compiled arm were off on the first batch and right on "
+            "another, as when rounding tips a router"
         )
     if outcome.nudged:
         accuracy.notes.append(

@@ -46,6 +46,10 @@ class Trial:
     in_eval_mode: bool = False
     weights: dict[str, Tensor] | None = None  # in place of the initial ones
     state: dict[str, Any] = field(default_factory=dict)
+    step: int = 0  # whose batches it takes
+
+    def batches(self, rank: int) -> list[Batch]:
+        return self.workload.step_batches(self.step, rank)
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ def run_reference(trial: Trial, rank: int) -> Reference:
     _load_state(model, trial, device, widened)
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation("eager")  # type: ignore[operator]  # grouped_mm has no fp64
-    batches = map_tensors(workload.step_batches(0, rank), lambda value: widened(value.to(device)))
+    batches = map_tensors(trial.batches(rank), lambda value: widened(value.to(device)))
     # Backward needs about as much again as forward saved.
     parameters = sum(parameter.numel() for parameter in model.parameters())
     most_saved = (trial.memory - parameters * (_REFERENCE_BYTES if task == "train" else 8)) // 2
@@ -160,7 +164,7 @@ def run_baseline(
 
     model = _build(trial, workload.device, convert)
     _load_state(model, trial, workload.device, lambda value: value)
-    state, batches = save_state(model), workload.step_batches(0, rank)
+    state, batches = save_state(model), trial.batches(rank)
     if workload.config.task == "train":
         losses = []
         for batch, share in zip(batches, shares, strict=True):
@@ -185,7 +189,7 @@ def find_randomness(trial: Trial, rank: int) -> tuple[bool, bool]:
     workload = trial.workload
     model = build_baseline(trial)
     had_dropout = steady(model, trial)
-    state, batch = save_state(model), workload.step_batches(0, rank)[0]
+    state, batch = save_state(model), trial.batches(rank)[0]
     runs = []
     for attempt in range(2):
         restore_state(model, state)

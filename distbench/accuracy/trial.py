@@ -3,6 +3,7 @@
 Any part may raise Setback, on all ranks at once.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -81,6 +82,7 @@ class Outcome:
     judged: list[Judged]
     nudged: bool  # the baseline ran again, with its weights nudged
     tokens: list[list[int]] | None
+    tipped: int = 0  # tensors of the compiled arm that failed on the first batch alone
 
 
 def make_yardstick(trial: Trial, reference: Reference, harness: Harness) -> Yardstick:
@@ -102,14 +104,46 @@ def judge_trial(trial: Trial, arms: Sequence[str], yardstick: Yardstick, harness
     nudged = len(yardstick.baselines) > 1
     if seen.moved and not any(harness.ranks.gather(failures(judged[0].findings))):
         moved, sketches = seen.moved
-        later = make_yardstick(
-            moved, harness.run(partial(plain.run_reference, moved, harness.ranks.rank)), harness
-        )
+        later = _fresh_yardstick(moved, harness)
         judged.insert(
             1, Judged("eager", MOVED_REFERENCE, _judge({"eager": sketches}, later, harness)["eager"])
         )
         nudged |= len(later.baselines) > 1
     return Outcome(judged, nudged, seen.tokens)
+
+
+def forgive_tips(trial: Trial, outcome: Outcome, harness: Harness) -> Outcome:
+    """Gives a compiled arm that fails in half precision two more batches, at the same tolerance.
+
+    It rounds otherwise than the baseline, and so may send a token to another expert. That spoils a few
+    gradients of one batch, whereas a fault spoils the same ones in all.
+    """
+    *others, last = outcome.judged
+
+    def fails(findings: list[Finding]) -> bool:
+        return any(harness.ranks.gather(bool(failures(findings))))
+
+    half = trial.workload.precision.products != torch.float32
+    if not half or last.arm != "compiled" or fails([f for each in others for f in each.findings]):
+        return outcome
+    findings = last.findings
+    for step in (1, 2):
+        if not fails(findings):
+            break
+        other = replace(trial, step=step)
+        [again] = judge_trial(other, ["compiled"], _fresh_yardstick(other, harness), harness).judged
+        passed = {finding.tensor: finding for finding in again.findings if finding.excess <= 1}
+        findings = [passed.get(f.tensor, f) if 1 < f.excess < math.inf else f for f in findings]
+    if fails(findings):
+        return outcome
+    tipped = set().union(*harness.ranks.gather(failures(last.findings)))
+    return replace(outcome, judged=[*others, replace(last, findings=findings)], tipped=len(tipped))
+
+
+def _fresh_yardstick(trial: Trial, harness: Harness) -> Yardstick:
+    return make_yardstick(
+        trial, harness.run(partial(plain.run_reference, trial, harness.ranks.rank)), harness
+    )
 
 
 def match_tokens(found: list[list[int]], trial: Trial, harness: Harness) -> tuple[int, int]:
@@ -153,7 +187,7 @@ def _run_arms(trial: Trial, arms: Sequence[str], leader: Leader, harness: Harnes
     plain.steady(model, trial)
     if isinstance(model, DistributedDataParallel):
         model.broadcast_buffers = False  # each rank's reference knows only its own
-    state, batches = save_state(model), workload.step_batches(0, ranks.rank)
+    state, batches = save_state(model), trial.batches(ranks.rank)
     trained = {name: p for name, p in parallel.plain_parameters(model).items() if p.requires_grad}
     initial = {
         name: parallel.local(p).clone() for name, p in trained.items() if workload.config.task == "train"
@@ -186,4 +220,4 @@ def _run_arms(trial: Trial, arms: Sequence[str], leader: Leader, harness: Harnes
 def _free_run(model: nn.Module, trial: Trial, rank: int, plain: bool) -> list[list[int]]:
     from distbench.measure.generation import free_run  # transformers takes seconds to import
 
-    return free_run(model, trial.workload, trial.workload.step_batches(0, rank)[0], plain)
+    return free_run(model, trial.workload, trial.batches(rank)[0], plain)
