@@ -14,6 +14,10 @@ class InvalidRun(Exception):
     """The run is not what its label says, so its figures must not be used."""
 
 
+class ModelFault(Exception):
+    """The model does something that cannot work as it is run. The message says what, and what helps."""
+
+
 def unknown(what: str, name: str, candidates: Iterable[str], most: int = 50) -> BadInput:
     """The error for a name that is not among `candidates`, with the nearest one and the rest."""
     names = sorted(set(candidates))

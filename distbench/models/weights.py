@@ -2,25 +2,29 @@
 
 Random weights come from the model's own constructor, which is run once for each slice of the
 parameters while all others stay on the meta device. So every library keeps its own initialisation,
-buffers such as RoPE frequencies are real, and the values depend on the seed alone.
+buffers such as RoPE frequencies are real, and the values depend on the seed alone. Where the
+constructor computes one parameter from another, a slice is built together with those that it needs.
 """
 
 import random
+import sys
 import warnings
+import zlib
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from functools import cached_property, lru_cache, partial
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
-from torch.overrides import TorchFunctionMode
 
-from distbench.errors import BadInput, first_line, is_out_of_memory
+from distbench.errors import BadInput, ModelFault, first_line, is_out_of_memory
 from distbench.models.blueprint import Blueprint
+from distbench.models.relations import Follower, NoDrawsOnMeta, Tracer
 from distbench.runtime.resources import trim_heap
 
 SLICE_ELEMENTS = 2**24
@@ -47,9 +51,9 @@ def mix_seed(*parts: int) -> int:
 
 
 def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device) -> Skeleton:
-    def construct(real: Container[int] | None, slice_index: int = 0) -> nn.Module:
-        seed_everything(seed, slice_index)
-        return _construct(blueprint, real, device)
+    def construct(real: Container[int] | None) -> nn.Module:
+        seed_everything(seed, 0)
+        return _construct(blueprint, real, device, NoDrawsOnMeta())
 
     try:
         module = construct(real=())
@@ -69,38 +73,105 @@ def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device) -> Ske
             return Skeleton(module, stored)
         return _from_whole(blueprint.load_whole(), "transformers has to convert its checkpoint")
 
-    order = {name: getattr(p, _ORDER) for name, p in module.named_parameters(remove_duplicate=False)}
-    slice_of = _slices(module)
-    held: dict[int, dict[str, Tensor]] = {}
-
-    def value_of(name: str) -> Tensor:
-        index = slice_of[order[name]]
-        if index not in held:
-            held.clear()
-            trim_heap()
-            built = construct({position for position in slice_of if slice_of[position] == index}, index)
-            held[index] = {key: p.detach() for key, p in built.named_parameters(remove_duplicate=False)}
-            for parameter in built.parameters():  # a module in a cycle would keep them until a collection
-                parameter.data = parameter.new_empty(0)
-        return held[index][name]
-
-    return Skeleton(module, value_of)
+    return Skeleton(module, _RandomWeights(blueprint, seed, device, module).value_of)
 
 
-class _NoDrawsOnMeta(TorchFunctionMode):
-    """Drawing no numbers for a meta tensor is two thirds of the time that a constructor takes."""
+class _RandomWeights:
+    """Runs the constructor for one slice at a time, and holds that slice alone."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if (
-            getattr(func, "__name__", "") == "normal_"
-            and (tensor := (*args, kwargs.get("tensor"))[0]).is_meta
-        ):
-            return tensor
-        return func(*args, **kwargs)
+    def __init__(self, blueprint: Blueprint, seed: int, device: torch.device, module: nn.Module) -> None:
+        self._blueprint, self._seed, self._device = blueprint, seed, device
+        self._numbers = _numbers(module)
+        self._slice_of = _slices(module)
+        self._held: dict[int, dict[str, Tensor]] = {}
+        self._checksums: dict[str, int] = {}
+
+    def value_of(self, name: str) -> Tensor:
+        index = self._slice_of[self._numbers[name]]
+        if index not in self._held:
+            self._held.clear()
+            self._held[index] = self._build_slice(index)
+        return self._held[index][name]
+
+    def _build_slice(self, index: int) -> dict[str, Tensor]:
+        own = {number for number in self._slice_of if self._slice_of[number] == index}
+        needed = {origin for number in own for origin in self._origins[number] if origin >= 0}
+        # Slices that share values must agree on them, so they all start from one seed.
+        seed = (self._seed, 0 if self._entangled else index)
+
+        def follower() -> Follower:
+            return Follower(self._device, partial(mix_seed, *seed))
+
+        # A constructor that moves one weight to another's device needs the second way. One that cannot
+        # do with stand-ins at all needs the third, in which every parameter is real.
+        ways = [] if self._entangled else [(own, NoDrawsOnMeta())]
+        for real, mode in (*ways, (needed, follower())):
+            try:
+                return self._build(seed, real, own, mode)
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+        return self._build(seed, range(sys.maxsize), own, follower())
+
+    def _build(
+        self, seed: tuple[int, int], real: Container[int], own: set[int], mode: NoDrawsOnMeta
+    ) -> dict[str, Tensor]:
+        trim_heap()
+        seed_everything(*seed)
+        built = _construct(self._blueprint, real, self._device, mode)
+        values = {name: p.detach() for name, p in built.named_parameters(remove_duplicate=False)}
+        for parameter in built.parameters():  # a module in a cycle would keep them until a collection
+            parameter.data = parameter.new_empty(0)
+        for name, number in self._numbers.items():
+            if number in own and not mode.has_values(values[name]):
+                raise ModelFault(f"the constructor leaves {name} on the meta device, without values")
+            if number in self._shared and number in real and mode.has_values(values[name]):
+                self._check_repeats(name, values[name])
+        return {name: values[name] for name, number in self._numbers.items() if number in own}
+
+    def _check_repeats(self, name: str, value: Tensor) -> None:
+        checksum = zlib.crc32(value.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        if self._checksums.setdefault(name, checksum) != checksum:
+            raise ModelFault(
+                f"other weights are computed from {name}, but the constructor gives it other values each "
+                "time it runs from one seed; draw them from the global generator of torch, NumPy or Python"
+            )
+
+    @cached_property
+    def _origins(self) -> dict[int, set[int]]:
+        """For each parameter, the parameters and the random draws that its values come from."""
+        # Code that runs only for real weights shows in the first trace, unless it needs their values.
+        for tracer in (Tracer(self._device), Tracer(None)):
+            with suppress(Exception):
+                seed_everything(self._seed, 0)
+                traced = _construct(self._blueprint, (), self._device, tracer)
+                if _numbers(traced) == self._numbers:
+                    numbered = ((getattr(p, _ORDER), p) for p in traced.parameters())
+                    return {number: tracer.origins(number, p) for number, p in numbered}
+        return {number: {number} for number in self._slice_of}
+
+    @cached_property
+    def _shared(self) -> set[int]:
+        """The origins that several slices need, or that the constructor makes and then drops."""
+        users = defaultdict(set)
+        for number, origins in self._origins.items():
+            for origin in origins:
+                users[origin].add(self._slice_of[number])
+        dropped = {origin for origin in users if origin >= 0 and origin not in self._slice_of}
+        return dropped | {origin for origin, slices in users.items() if len(slices) > 1}
+
+    @property
+    def _entangled(self) -> bool:
+        return bool(self._shared)
 
 
-def _construct(blueprint: Blueprint, real: Container[int] | None, device: torch.device) -> nn.Module:
+def _numbers(module: nn.Module) -> dict[str, int]:
+    return {name: getattr(p, _ORDER) for name, p in module.named_parameters(remove_duplicate=False)}
+
+
+def _construct(
+    blueprint: Blueprint, real: Container[int] | None, device: torch.device, mode: NoDrawsOnMeta
+) -> nn.Module:
     """Runs the constructor. Parameters are numbered as they are made, and those not in `real` go to meta."""
     made = 0
 
@@ -108,6 +179,7 @@ def _construct(blueprint: Blueprint, real: Container[int] | None, device: torch.
         nonlocal made
         if real is None or hasattr(parameter, _ORDER):  # the latter is a weight being tied
             return None
+        original = parameter
         if made not in real:
             # The original stays marked with its stand-in, in case the constructor registers it twice.
             stand_in = getattr(parameter, "_distbench_stand_in", None)
@@ -117,11 +189,12 @@ def _construct(blueprint: Blueprint, real: Container[int] | None, device: torch.
             parameter._distbench_stand_in = stand_in  # type: ignore[attr-defined]
             parameter = stand_in
         setattr(parameter, _ORDER, made)
+        mode.register(made, original, parameter)
         made += 1
         return parameter
 
     hook = register_module_parameter_registration_hook(divert)  # type: ignore[arg-type]
-    with hook, device, _NoDrawsOnMeta(), warnings.catch_warnings():
+    with hook, device, mode, warnings.catch_warnings():
         warnings.filterwarnings("ignore", message=".*meta parameter")  # load_state_dict in a constructor
         return blueprint.construct()
 
