@@ -1,6 +1,7 @@
 """Constructors that compute one weight from another, built in slices smaller than a layer."""
 
 import os
+from itertools import pairwise
 from unittest import mock
 
 import pytest
@@ -53,7 +54,7 @@ def copy_then_redraw_the_source(layers):
 
 
 def chain(layers):
-    for earlier, later in zip(layers, layers[1:], strict=False):
+    for earlier, later in pairwise(layers):
         later.weight.copy_(2 * earlier.weight)
 
 

@@ -107,13 +107,14 @@ class Follower(NoDrawsOnMeta):
                     self.labels(tensor).add(_LOST)
                 return written[0]
             args, kwargs = _mapped(lambda tensor: tensor.to("meta"), (args, kwargs))
-        elif self._seed_of and _RANDOM.search(name) and inputs and not inputs[0].is_meta:
-            if stream := tuple(sorted(self._sources(inputs) - {_LOST})):
-                return self._draw(stream, inputs[0].device, lambda: func(*args, **kwargs))
+        elif _RANDOM.search(name) and inputs and not inputs[0].is_meta:
+            return self._draw(inputs, lambda: func(*args, **kwargs))
         return _call(func, args, kwargs)
 
-    def _draw(self, stream: tuple[int, ...], device: torch.device, draw: Callable[[], Any]) -> Any:
-        assert self._seed_of
+    def _draw(self, inputs: list[Tensor], draw: Callable[[], Any]) -> Any:
+        stream, device = tuple(sorted(self._sources(inputs) - {_LOST})), inputs[0].device
+        if not (stream and self._seed_of):  # a draw that owes nothing to a parameter is made in every pass
+            return draw()
         self._draws[stream] += 1
         with torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type):
             torch.manual_seed(self._seed_of(self._draws[stream], *stream))
