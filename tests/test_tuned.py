@@ -96,6 +96,7 @@ def test_hub_model_is_chunked_where_its_head_allows(pair, tmp_path, model_type, 
     result = pair.benchmark(*hub(tmp_path, TUNED, "compile=none", "accuracy=only"))
     assert (result.status, "chunked_loss" in result.levers) == ("pass", chunked)
     assert any("chunked_loss is off" in note for note in result.notes) != chunked
+    assert any("capped or scaled" in note for note in result.notes) != chunked
 
 
 class _Head(nn.Module):
@@ -213,7 +214,21 @@ def test_lever_is_switched_off_by_name():
 
 def test_loss_with_more_than_cross_entropy_is_left_alone():
     assert "chunked_loss" in tuning("model=mixtral").levers
-    assert "chunked_loss" not in tuning("model=mixtral", "model.config.output_router_logits=true").levers
+    with_router_loss = tuning("model=mixtral", "model.config.output_router_logits=true")
+    assert "chunked_loss" not in with_router_loss.levers
+    assert "auxiliary loss" in with_router_loss.notes[0]
+
+
+def test_a_probe_of_the_loss_that_fails_gives_its_error():
+    with mock.patch.object(transformers.LlamaModel, "forward", side_effect=KeyError("planted")):
+        assert "raised KeyError: 'planted'" in tuning().notes[0]
+        with pytest.raises(BadInput, match="raised KeyError: 'planted'"):
+            tuning("tuned.chunked_loss=true")
+
+
+def test_sgd_is_fused_only_where_torch_can():
+    assert "fused_optimizer" not in tuning("optimizer=sgd").levers
+    assert "fused_optimizer" in tuning("optimizer=sgd", "parallel=ddp").levers
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distbench.errors import first_line
 from distbench.models.batches import Batch
 from distbench.models.blueprint import loss_of
 from distbench.runtime.fake import fake_mode
 from distbench.tuning.chunked_loss import targets_of
 
 _PROBE_SPREAD = 10  # wide enough for a soft cap on the logits to show
+
+
+class NoPlainHead(Exception):
+    """The message says why the loss is not known to be the plain cross-entropy of a linear head."""
 
 
 def find_end(module: nn.Module, getter: str, kind: type[nn.Module]) -> str | None:
@@ -25,8 +30,8 @@ def find_end(module: nn.Module, getter: str, kind: type[nn.Module]) -> str | Non
     return paths[0] if type(end) is kind and len(paths) == 1 else None
 
 
-def find_label_shift(spare: nn.Module, head_path: str, batch: Batch) -> bool | None:
-    """Whether the loss shifts the labels, or None if it is more than a cross-entropy of the head's output.
+def find_label_shift(spare: nn.Module, head_path: str, batch: Batch) -> bool:
+    """Whether the loss shifts the labels. Raises NoPlainHead if it is more than the head's cross-entropy.
 
     The model runs without weights, and its head gives out made-up logits, whose loss is known.
     """
@@ -48,13 +53,21 @@ def find_label_shift(spare: nn.Module, head_path: str, batch: Batch) -> bool | N
     try:
         with torch.enable_grad():
             output = loss_of(spare(**batch))
-        if output.requires_grad:  # weights have another part in it, as in a router's auxiliary loss
-            return None
-        loss, [logits] = output.item(), given
-        for shifted in (True, False):
-            plain = F.cross_entropy(logits.flatten(0, 1), targets_of(batch["labels"], shifted).flatten())
-            if abs(loss - plain.item()) <= 1e-6 * loss:
-                return shifted
-    except Exception:  # any model's code may need real values; it then keeps its own loss
-        return None
-    return None
+        loss = None if output.requires_grad else output.item()
+    except Exception as error:  # any model's code may need real values; it then keeps its own loss
+        raise NoPlainHead(
+            f"that could not be checked: run without weights, the model raised {type(error).__name__}: "
+            f"{first_line(error)}"
+        ) from error
+    if loss is None:
+        raise NoPlainHead("other weights have a part in this loss, as a router's auxiliary loss gives them")
+    if len(given) != 1:
+        raise NoPlainHead(f"this model calls its head {len(given)} times in a forward pass")
+    [logits], labels = given, batch.get("labels")
+    if labels is None or logits.dim() != 3 or logits.shape[:-1] != labels.shape:
+        raise NoPlainHead("this head does not give one row of logits for each label")
+    for shifted in (True, False):
+        plain = F.cross_entropy(logits.flatten(0, 1), targets_of(labels, shifted).flatten())
+        if abs(loss - plain.item()) <= 1e-6 * loss:
+            return shifted
+    raise NoPlainHead("this loss has another value, as when the logits are capped or scaled")

@@ -14,7 +14,7 @@ from distbench.models.batches import Batches
 from distbench.runtime.precision import Precision
 from distbench.runtime.wrap import Layout, untied
 from distbench.tuning import shared_memory
-from distbench.tuning.ends import find_end, find_label_shift
+from distbench.tuning.ends import NoPlainHead, find_end, find_label_shift
 
 _PROBE_LENGTH = 8
 
@@ -44,16 +44,23 @@ def find_tuning(
     head = find_end(module, "get_output_embeddings", nn.Linear)
 
     @cache
-    def shift() -> bool | None:
+    def shift() -> bool | NoPlainHead:
+        if head is None:
+            return NoPlainHead("get_output_embeddings() gives no nn.Linear that has one place in the model")
+        if batches.custom:
+            return NoPlainHead("that is checked only on the batches of a model.kind, not of model.batch")
         length = config.seq_len if config.model.fixed_length else max(config.model.min_seq_len, _PROBE_LENGTH)
         batch = batches.make(0, 0, 1, min(length, config.seq_len))
-        return find_label_shift(spare(), head, batch) if head and not batches.custom else None
+        try:
+            return find_label_shift(spare(), head, batch)
+        except NoPlainHead as reason:
+            return NoPlainHead(str(reason))  # without the traceback, which holds the spare model
 
     levers: list[str] = []
     training = (lambda: config.task == "train", "task=train")
     fsdp2 = (lambda: config.parallel.name in ("fsdp", "hsdp"), "parallel=fsdp or hsdp")
     on_cpu = (lambda: config.device == "cpu", "device=cpu")
-    plain_head = (lambda: shift() is not None, "a linear head whose loss is a plain cross-entropy")
+    plain_head = (lambda: isinstance(shift(), bool), "a linear head whose loss is a plain cross-entropy")
     needs: dict[str, list[tuple[Callable[[], object], str]]] = {
         "chunked_loss": [
             training,
@@ -64,7 +71,13 @@ def find_tuning(
             (lambda: "chunked_loss" in levers, "tuned.chunked_loss"),
             (lambda: config.compile.name != "none", "a compile back end"),
         ],
-        "fused_optimizer": [training],
+        "fused_optimizer": [
+            training,
+            (
+                lambda: config.optimizer == "adamw" or not fsdp2[0](),
+                "optimizer=adamw: torch's fused SGD does not take the shards of fsdp and hsdp",
+            ),
+        ],
         "end_units": [
             training,
             fsdp2,
@@ -94,12 +107,13 @@ def find_tuning(
         lack = next((need for need in needs[lever] if not need[0]()), None)
         if lack is None:
             levers.append(lever)
-        elif asked:
-            raise BadInput(f"tuned.{lever}=true needs {lack[1]}")
-        elif lack is plain_head:  # the one cause that the settings do not show
-            notes.append(f"tuned.{lever} is off, since it needs {lack[1]}")
+            continue
+        need = f"{lack[1]}, and {shift()}" if lack is plain_head else lack[1]
+        if asked:
+            raise BadInput(f"tuned.{lever}=true needs {need}")
+        if lack is plain_head:  # the one cause that the settings do not show
+            notes.append(f"tuned.{lever} is off, since it needs {need}")
     if not levers:
-        raise BadInput(
-            "no lever of recipe=tuned acts on this run, so it would be the stock one; use recipe=stock"
-        )
-    return Tuning(tuple(levers), embedding, head, "chunked_loss" in levers and bool(shift()), tuple(notes))
+        refusal = "no lever of recipe=tuned acts on this run, so it would be the stock one; use recipe=stock"
+        raise BadInput(". ".join([refusal, *notes]))
+    return Tuning(tuple(levers), embedding, head, "chunked_loss" in levers and shift() is True, tuple(notes))
