@@ -63,6 +63,7 @@ class ParallelConfig(Schema):
     replicate: Count | None = None
     cpu_offload: bool = False
     sync_micro_steps: bool = True
+    find_unused_parameters: bool = False
 
 
 @dataclass(frozen=True)
@@ -259,6 +260,11 @@ def _parallel_rules(config: Config) -> list[tuple[object, str]]:
         (
             not parallel.sync_micro_steps and (config.grad_accum == 1 or parallel.name == "none"),
             "parallel.sync_micro_steps=false needs grad_accum above 1 and a strategy that communicates",
+        ),
+        (
+            parallel.find_unused_parameters
+            and (config.task != "train" or parallel.name in ("fsdp1", "none")),
+            "parallel.find_unused_parameters needs task=train, and parallel=fsdp, hsdp or ddp",
         ),
         (
             parallel.name == "fsdp1" and parallel.cpu_offload and config.grad_accum > 1,

@@ -4,6 +4,10 @@ import difflib
 from collections.abc import Iterable
 
 EXIT_GOOD, EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INCONCLUSIVE = 0, 1, 2, 3
+FIND_UNUSED = "parallel.find_unused_parameters=true"
+UNUSED_UNDER_DDP = (
+    f"a step left some parameters without a gradient, and DDP waits for all of them; use {FIND_UNUSED}"
+)
 
 
 class BadInput(Exception):

@@ -13,6 +13,8 @@ import psutil
 import torch
 from torch import nn
 
+from distbench.errors import BadInput
+
 RANK = int(os.environ.get("RANK", 0))
 FAULTY_CALL = 14
 
@@ -30,6 +32,15 @@ def _exhaust_memory():
 def _die():
     subprocess.Popen(["sleep", "600"])  # as a compile worker would be, it is orphaned
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _abort():
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.abort()
+
+
+def _refuse():
+    raise BadInput("planted too late")
 
 
 def _spin():
@@ -64,6 +75,8 @@ FAULTS = {
     "raise": _raise,
     "oom": _exhaust_memory,
     "die": _die,
+    "abort": _abort,
+    "refuse": _refuse,
     "stop": lambda: os.kill(os.getpid(), signal.SIGSTOP),
     "sleep": lambda: time.sleep(600),
     "spin": _spin,

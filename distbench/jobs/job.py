@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from distbench.config import Config
-from distbench.errors import InvalidRun, is_out_of_memory
+from distbench.errors import BadInput, InvalidRun, ModelFault, is_out_of_memory
+from distbench.jobs.causes import explain_error, view_write
 from distbench.jobs.progress import Progress, complain
 from distbench.results.owner import this_process
 from distbench.results.record import Failure, ModelFacts, Result, Status
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 Work = Callable[[Config, "Ranks", "Job"], None]
 _SAVE_EVERY_S = 2.0
 _MOST_MESSAGE_CHARACTERS = 2000
-_MOST_TRACEBACK_CHARACTERS = 50_000
+MOST_TRACEBACK_CHARACTERS = 50_000
 
 
 @dataclass
@@ -34,8 +35,10 @@ class Job:
     folder: Path
     rank: int
     on_milestone: Callable[[str], None] = lambda phase: None
+    on_written_view: Callable[[str], None] = lambda unit: None
     summarise: Callable[[], None] = lambda: None  # brings derived figures up to date before each save
     phase_name: str = "starting"
+    _written_view: str | None = None
     _on_error: Status = "model_fail_to_load"
     _start: float = field(default_factory=time.monotonic)
     _writing: threading.Lock = field(default_factory=threading.Lock)
@@ -64,6 +67,12 @@ class Job:
         if unsaved_s > _SAVE_EVERY_S or done.bit_count() == 1:
             self.save()
 
+    def saw_written_view(self, unit: str) -> None:
+        """The model overwrote a view that this FSDP unit returned. It is told only if the run goes wrong."""
+        if self._written_view is None:
+            self._written_view = unit
+            self.on_written_view(unit)
+
     def save(self) -> None:
         with self._writing:
             if self._closed or self.rank != 0:
@@ -87,13 +96,27 @@ class Job:
     def explain(self, error: BaseException) -> tuple[Status, Failure]:
         invalid = isinstance(error, InvalidRun)
         status = "invalid" if invalid else "OOM" if is_out_of_memory(error) else self._on_error
-        message = str(error) if invalid else f"{type(error).__name__}: {error}"
-        trace = "".join(traceback.format_exception(error))[-_MOST_TRACEBACK_CHARACTERS:]
-        return status, Failure(self.rank, message.strip()[:_MOST_MESSAGE_CHARACTERS], self.phase_name, trace)
+        ours = isinstance(error, BadInput | InvalidRun | ModelFault)
+        message = str(error) if ours else f"{type(error).__name__}: {error}"
+        message = message.strip()[:_MOST_MESSAGE_CHARACTERS]
+        trace = "".join(traceback.format_exception(error))[-MOST_TRACEBACK_CHARACTERS:]
+        if not ours and status != "OOM":
+            message = explain_error(message, trace, self._written_view)
+        return status, Failure(self.rank, message, self.phase_name, trace)
 
     def _refresh(self) -> None:
         self.summarise()
+        self._blame_written_view()
         self.result.seconds = time.monotonic() - self._start
+
+    def _blame_written_view(self) -> None:
+        accuracy = self.result.accuracy
+        if not (self._written_view and accuracy and accuracy.status == "fail_accuracy"):
+            return
+        note = f"the likely cause: {view_write(self._written_view)}"
+        # The eager arm makes the same write, so it did no harm if only the compiled arm is wrong.
+        if note not in accuracy.notes and accuracy.stage != "compiling":
+            accuracy.notes.append(note)
 
 
 def first_record(config: Config, arguments: Sequence[str], world_size: int | None) -> Result:
@@ -105,6 +128,10 @@ def first_record(config: Config, arguments: Sequence[str], world_size: int | Non
         environment={"world_size": world_size} if world_size else {},
         owner=this_process(),
     )
+
+
+def has_figures(result: Result) -> bool:
+    return bool(result.arms() or result.compile or result.accuracy)
 
 
 def withdraw(folder: Path) -> None:

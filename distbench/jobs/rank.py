@@ -34,6 +34,7 @@ from distbench.results.store import as_json, claim_folder
 _JOIN_ALLOWANCE_S = 300
 _CONNECT_LIMIT_S = 30
 _PARENT_CHECK_S = 2.0
+_STDERR = 2
 
 
 def run_rank(config: Config, arguments: Sequence[str], work: Work) -> NoReturn:
@@ -63,10 +64,9 @@ def run_rank(config: Config, arguments: Sequence[str], work: Work) -> NoReturn:
     except BaseException as error:
         if not lifeline.connected:
             raise
-        if isinstance(error, BadInput):
-            lifeline.end("refused", message=str(error))
         status, failure = job.explain(error)
-        lifeline.end("failed", status=status, failure=asdict(failure))
+        refusal = str(error) if isinstance(error, BadInput) else None
+        lifeline.end("failed", status=status, failure=asdict(failure), refusal=refusal)
     lifeline.end("done")
 
 
@@ -110,6 +110,8 @@ class Lifeline:
         threading.Thread(target=self._obey, daemon=True).start()
         threading.Thread(target=self._report_signals, args=(signals,), daemon=True).start()
         self._job.on_milestone = self._milestone
+        self._job.on_written_view = lambda unit: self._wire.send("written_view", unit=unit)
+        faulthandler.enable(connection.fileno())  # the watchdog thus learns of a crash, on any host
         self.connected = True
 
     def end(self, kind: str, **content: object) -> NoReturn:
@@ -182,6 +184,7 @@ class Lifeline:
         if self.connected:
             self.connected = False
             signal.set_wakeup_fd(-1)
+            faulthandler.enable(_STDERR)
             for number in ending_signals():
                 signal.signal(number, signal.SIG_DFL)
             os.close(self._wire.connection.detach())

@@ -85,7 +85,9 @@ def supervise(
         return _conclude(point, "timeout", "the launcher and its ranks stopped answering", to_log)
     if interruption.received:
         return _conclude(point, "killed", f"received {interruption.received.name}", to_log)
-    ending = f"the launcher ended with code {child.returncode} and no verdict; "
+    signals = {-number: number.name for number in signal.Signals}
+    how = signals.get(child.returncode, f"code {child.returncode}")
+    ending = f"the launcher ended with {how} and no verdict; "
     ending += f"{LOG_FILE} ends: {_last_line(point.folder / LOG_FILE)}" if to_log else "see its output"
     started = (point.folder / RESULT_FILE).exists()
     code = _conclude(

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from distbench.jobs.causes import explain_death, explain_hang
 from distbench.jobs.wire import Message
 from distbench.results.record import Failure, Status
 
@@ -17,6 +18,7 @@ class Evidence:
     endings: list[Message] = field(default_factory=list)  # in the order of arrival
     answers: dict[int, Message] = field(default_factory=dict)  # to the order to stop
     overdue: str | None = None
+    written_view: str | None = None  # an FSDP unit whose output the model overwrote
 
     def ended(self, *kinds: str) -> set[int]:
         return {ending["rank"] for ending in self.endings if ending["kind"] in kinds}
@@ -38,10 +40,11 @@ def judge(evidence: Evidence) -> tuple[Status, Failure] | None:
     # A death makes peers fail and torchrun signal them, so it is the cause, unless it was itself an effect:
     # of the rank's own error, or of a signal that reached the watchdog too, as scancel's does.
     explained = signalled | evidence.ended("failed")
-    deaths = [e["rank"] for e in evidence.endings if e["kind"] == "vanished" and e["rank"] not in explained]
+    deaths = [e for e in evidence.endings if e["kind"] == "vanished" and e["rank"] not in explained]
     if deaths and None not in signalled:
-        message = "died without a word: SIGKILL, as from the kernel when memory runs out, or a crash"
-        return "killed", Failure(deaths[0], message, evidence.phase(deaths[0]))
+        rank, last_words = deaths[0]["rank"], deaths[0]["last_words"]
+        message = explain_death(last_words, evidence.written_view)
+        return "killed", Failure(rank, message, evidence.phase(rank), last_words or None)
     first = next((ending for ending in evidence.endings if ending["kind"] != "vanished"), None)
     if first is None:
         return "killed", Failure(0, "did not hand over its record", evidence.phase(0))
@@ -72,6 +75,8 @@ def _hang(evidence: Evidence) -> Failure:
         reason = "error.traceback shows where it stands"
     else:
         reason = "error.traceback shows where the ranks stand"
+        if not elsewhere:
+            reason = explain_hang(reason, [answer["stack"] for answer in answers.values()])
     shown = [*elsewhere, *sorted(answers.keys() - set(elsewhere))][:_MOST_STACKS]
     stacks = "\n".join(f"rank {each}:\n{answers[each]['stack']}" for each in shown)
     return Failure(rank, f"{evidence.overdue}; {reason}", evidence.phase(rank), stacks or None)

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED
-from distbench.jobs.job import Job, withdraw
+from distbench.jobs.job import MOST_TRACEBACK_CHARACTERS, Job, has_figures, withdraw
 from distbench.jobs.processes import Stopwatch, kill, on_ending_signals
 from distbench.jobs.progress import complain
 from distbench.jobs.publish import publish
@@ -37,7 +37,7 @@ _START_ALLOWANCE_S = 30  # a rank that is still loading torch cannot say that it
 _PROBE_GAP_S = 0.5
 _MOST_HELLO_BYTES = 4096
 _SETTINGS = "DISTBENCH_WATCHDOG"
-_ENDINGS = ("failed", "refused", "signalled", "vanished")
+_ENDINGS = ("failed", "signalled", "vanished")
 
 
 def patience(timeout_s: float) -> float:
@@ -85,6 +85,8 @@ class _Watch:
             self.evidence.phases[rank] = message["phase"]
         elif kind == "stopped":
             self.evidence.answers[rank] = message
+        elif kind == "written_view":
+            self.evidence.written_view = message["unit"]
         elif kind == "done":
             self.evidence.done.add(rank)
         elif kind in _ENDINGS:
@@ -132,12 +134,13 @@ def _conclude(watch: _Watch, folder: Path) -> int:
             with suppress(OSError):
                 os.kill(process.pid, signal.SIGSTOP)  # or rank 0 might wake and write over the verdict
 
-    if refusal := next((ending for ending in evidence.endings if ending["kind"] == "refused"), None):
-        withdraw(folder)
-        complain(refusal["message"])
-        return EXIT_BAD_INPUT
     path = folder / RESULT_FILE
     result = from_json(evidence.answers[0]["record"], path) if 0 in evidence.answers else read_as_stored(path)
+    refusal = next(filter(None, (ending.get("refusal") for ending in evidence.endings)), None)
+    if refusal and not has_figures(result):  # later, bad input is a failure like any other
+        withdraw(folder)
+        complain(refusal)
+        return EXIT_BAD_INPUT
     if verdict := judge(evidence):
         result.status, result.error = verdict
     return publish(folder, result)
@@ -170,7 +173,8 @@ def _relay(wire: Wire, password: str, inbox: queue.SimpleQueue[Message]) -> None
     inbox.put(hello | {"wire": wire})
     while message := wire.receive():
         inbox.put(message | {"rank": hello["rank"]})
-    inbox.put({"kind": "vanished", "rank": hello["rank"]})
+    last_words = wire.last_words()[:MOST_TRACEBACK_CHARACTERS]
+    inbox.put({"kind": "vanished", "rank": hello["rank"], "last_words": last_words})
 
 
 def _keep_fresh(record: Path) -> None:

@@ -15,6 +15,7 @@ class Wire:
         self.connection = connection
         self._lines = connection.makefile("rb")
         self._sending = threading.Lock()
+        self._last_line = b""
 
     def send(self, kind: str, **content: Any) -> None:
         """A lost peer is noticed by whoever receives."""
@@ -23,11 +24,20 @@ class Wire:
 
     def receive(self, most_bytes: int = -1) -> Message | None:
         """None once the other end has gone."""
+        self._last_line = b""
         try:
-            message = json.loads(self._lines.readline(most_bytes))
+            self._last_line = self._lines.readline(most_bytes)
+            message = json.loads(self._last_line)
         except (OSError, ValueError, RecursionError):
             return None
         return message if isinstance(message, dict) else None
+
+    def last_words(self) -> str:
+        """What followed the last message. A rank that crashes has faulthandler write its stacks there."""
+        lines = [self._last_line]
+        with suppress(OSError):
+            lines.extend(self._lines)
+        return b"".join(lines).decode(errors="replace")
 
 
 def listen(across_hosts: bool) -> socket.socket:

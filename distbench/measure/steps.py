@@ -2,13 +2,20 @@
 
 import gc
 import time
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from distbench.errors import InvalidRun
 from distbench.jobs.job import Job
 from distbench.models.batches import Batch
+from distbench.runtime import lockstep
 from distbench.runtime.compiler import Compiler, uses_cuda_graphs
 from distbench.runtime.ranks import Ranks
+from distbench.runtime.view_writes import watching_views
 from distbench.tasks import Task
 from distbench.tasks.infer import Decoded
 from distbench.workload import Workload
@@ -27,6 +34,8 @@ class Sample:
     new_graphs: int
     skipped: bool  # the loss scaler dropped the update
     decoded: Decoded | None
+    why_recompiled: str | None = None
+    updates: int = 0  # a checksum of which parameters this rank has updated
 
 
 @dataclass
@@ -37,17 +46,24 @@ class Stepper:
     compiler: Compiler
     job: Job
     drawn: int = 0
+    _first: bool = True
+    _shapes: dict[int | None, list[object]] = field(default_factory=dict)  # of the first batch of a length
 
     def next_batches(self, length: int | None = None) -> list[Batch]:
         self.drawn += 1
-        return self.workload.step_batches(self.drawn - 1, self.ranks.rank, length)
+        batches = self.workload.step_batches(self.drawn - 1, self.ranks.rank, length)
+        shapes: list[object] = [leaf.shape for leaf in tree_leaves(batches) if isinstance(leaf, Tensor)]
+        self.compiler.ragged |= self._shapes.setdefault(length, shapes) != shapes
+        return batches
 
-    def time(self, arm: str, batches: list[Batch]) -> list[Sample]:
+    def time(
+        self, arm: str, batches: list[Batch], watch: AbstractContextManager[None] | None = None
+    ) -> list[Sample]:
         """Runs one step, and returns every rank's sample."""
         compiler, scale = self.compiler, self.task.loss_scale()
         calls, graphs = compiler.calls, compiler.graphs
         self.job.step(arm)
-        with compiler.arm(arm):
+        with compiler.arm(arm), watch or nullcontext():
             gc.disable()
             try:
                 self.ranks.line_up()
@@ -57,6 +73,8 @@ class Stepper:
                 elapsed = time.perf_counter() - start
             finally:
                 gc.enable()
+        lockstep.check_reduced(self.task.model)
+        updates = lockstep.count_updates(self.task.model, getattr(self.task, "optimizer", None))
         sample = Sample(
             ms=1000 * elapsed,
             loss=None if loss is None else loss.item(),
@@ -64,8 +82,13 @@ class Stepper:
             new_graphs=compiler.graphs - graphs,
             skipped=self.task.loss_scale() < scale,
             decoded=self.task.decoded(),
+            why_recompiled=compiler.why_recompiled() if compiler.graphs > graphs else None,
+            updates=lockstep.checksum(updates),
         )
-        return self.ranks.gather(sample)
+        samples = self.ranks.gather(sample)
+        if len({sample.updates for sample in samples}) > 1:
+            raise lockstep.different_updates(self.ranks.gather(updates))
+        return samples
 
     def warm_up(self, arm: str, steps: int) -> float:
         """Runs until nothing compiles any more, and returns the seconds that compiling added."""
@@ -84,12 +107,32 @@ class Stepper:
         while len(rounds) < least or (_compiled_anew(rounds[-1]) and len(rounds) < most):
             rounds.append(self._round(arm))
         if _compiled_anew(rounds[-1]):
-            raise InvalidRun("the model recompiles on every step; TORCH_LOGS=recompiles shows why")
+            samples = [sample for step in rounds[-1] for sample in step]
+            raise InvalidRun(f"the model recompiles on every step; {why_recompiled(samples)}")
         steady = _seconds(rounds[-1])
         return sum(max(0.0, _seconds(samples) - steady) for samples in rounds if _compiled_anew(samples))
 
     def _round(self, arm: str) -> list[list[Sample]]:
-        return [self.time(arm, self.next_batches(length)) for length in self.workload.config.lengths]
+        config = self.workload.config
+        watched = arm == "eager" and config.task == "train"  # dynamo would trace the hooks
+        return [
+            self.time(arm, self.next_batches(length), self._watching() if watched else None)
+            for length in config.lengths
+        ]
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        """Looks for what FSDP cannot bear, in a step whose time does not count."""
+        model = self.task.model
+        # Only the first step, since on hundreds of ranks the comparisons take seconds.
+        compared = lockstep.in_lockstep(model, self.ranks) if self._first else nullcontext()
+        self._first = False
+        with watching_views(model, self.job.saw_written_view), compared:
+            yield
+
+
+def why_recompiled(samples: list[Sample]) -> str:
+    return next(sample.why_recompiled for sample in samples if sample.why_recompiled)
 
 
 def _compiled_anew(steps: list[list[Sample]]) -> bool:

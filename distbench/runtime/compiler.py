@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,19 +18,22 @@ import torch._inductor
 import torch._inductor.config
 from torch import nn
 from torch._dynamo.exc import FailOnRecompileLimitHit
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import counters, graph_break_reasons, guard_failures
 
 from distbench.config import EXPORTED, CompileConfig
 from distbench.errors import BadInput, InvalidRun, first_line, unknown
 from distbench.results.record import Compilation
+from distbench.runtime import checkpointing
 from distbench.runtime.export import Program, check_exporter, export
 from distbench.runtime.flatten import flatten
+from distbench.runtime.router_logits import collects_router_logits, with_plain_collector
 
 # Blocks share their code, and dynamo's limit is per code object: each variant of a block (encoder,
 # decoder, dropout on or off, frozen weights) uses up one of the default 8.
 _RECOMPILES_A_BLOCK = 8
 _DYNAMO_NAMES = {"xla": "openxla"}
 _CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
+_OTHER_SHAPE = re.compile("(size|stride) mismatch")
 
 
 def check_backend(settings: CompileConfig, device: torch.device, precision: str) -> None:
@@ -102,6 +106,7 @@ class Compiler:
     scope: str | None = None
     in_compiled_arm: bool = False
     fell_back: set[str] = field(default_factory=set)  # modules that ran no graph in a compiled arm
+    ragged: bool = False  # batches of one seq_len have differed in shape
     _programs: dict[tuple[str, int], list[Program]] = field(default_factory=dict)
 
     def apply(self, module: nn.Module, blocks: list[str], generates: bool = False) -> None:
@@ -113,12 +118,15 @@ class Compiler:
             from distbench.runtime.layer_view import as_first_layer
 
             paths = paths if self.scope == "block" else ["", *encoder_paths(module)]
+        collects = self.scope == "block" and collects_router_logits(module)
         for path in paths:
             part, label = module.get_submodule(path), path or type(module).__name__
             if self.settings.name in EXPORTED:
                 compiled = self._exported(part, label)
             else:
                 compiled = self.compile(part.forward)
+            if collects:
+                compiled = with_plain_collector(compiled)
             if generates and self.scope == "block":
                 compiled = as_first_layer(part, compiled)
             part.forward = self._switched(part.forward, compiled, label)
@@ -190,7 +198,7 @@ class Compiler:
     @contextmanager
     def arm(self, name: str) -> Iterator[None]:
         """Runs the body eager or compiled, and raises InvalidRun if it ran the other way."""
-        before = self.calls
+        before, breaks = self.calls, len(graph_break_reasons)
         self.in_compiled_arm = name == "compiled"
         if self.in_compiled_arm:
             torch.compiler.cudagraph_mark_step_begin()
@@ -198,15 +206,32 @@ class Compiler:
             with torch.compiler.set_stance("default" if self.in_compiled_arm else "force_eager"):
                 yield
         except FailOnRecompileLimitHit as error:
-            raise InvalidRun("dynamo reached its recompile limit and would fall back to eager") from error
+            raise InvalidRun(
+                f"dynamo reached its recompile limit and would fall back to eager; {self.why_recompiled()}"
+            ) from error
         finally:
             self.in_compiled_arm = False
         if name == "compiled" and self.calls == before:
-            raise InvalidRun("no compiled code ran in the compiled arm")
+            raise InvalidRun(f"no compiled code ran in the compiled arm; {_why_eager(breaks)}")
         if name == "compiled" and self.fell_back:
-            raise InvalidRun(f"{min(self.fell_back)} fell back to eager in the compiled arm")
+            raise InvalidRun(
+                f"{min(self.fell_back)} fell back to eager in the compiled arm; {_why_eager(breaks)}"
+            )
         if name == "eager" and self.calls != before:
             raise InvalidRun("compiled code ran in the eager arm")
+
+    def why_recompiled(self) -> str:
+        """The guard that failed. Dynamo lists one for each graph that it had, and only when it recompiles."""
+        failed = [first_line(Exception(text)) for texts in guard_failures.values() for text in texts]
+        of_shape = [text for text in failed if _OTHER_SHAPE.search(text)]
+        # Blocks may differ in shape without harm, so shapes alone are blamed only if they explain most.
+        shapes = self.ragged or 2 * len(of_shape) > len(failed)
+        others = [text for text in failed if text not in of_shape]
+        guard = ((of_shape if shapes else others) or failed or [""])[-1].split(": ", 1)[-1]
+        shown = f" ({guard})" if guard else ""
+        if shapes and not self.settings.dynamic:
+            return f"shapes change from step to step{shown}, so use compile.dynamic=true"
+        return f"no graph fitted a call{shown}; TORCH_LOGS=recompiles shows more"
 
     def observe(self, seconds: float | None) -> Compilation:
         reasons: dict[str, int] = {}
@@ -225,6 +250,22 @@ class Compiler:
             cache_hits=counters["inductor"]["fxgraph_cache_hit"] if cached else None,
             cache_misses=counters["inductor"]["fxgraph_cache_miss"] if cached else None,
         )
+
+
+def _why_eager(earlier_breaks: int) -> str:
+    breaks = [found for found in graph_break_reasons[earlier_breaks:] if found.user_stack]
+    if not breaks:
+        return "dynamo is switched off there, or found nothing to compile. compile=none measures eager alone"
+    # Dynamo resumes after most breaks, but gives up on a whole checkpoint that holds one.
+    fatal = [found for found in breaks if found.user_stack[0].filename == checkpointing.__file__]
+    found = (fatal or breaks)[-1]
+    place = found.user_stack[-1]
+    detail = re.search("Explanation: (.*)", found.reason)
+    reason = first_line(Exception(found.reason)) + (f": {detail[1][:200].rstrip('.')}" if detail else "")
+    told = f"the graph breaks in {place.name} ({place.filename}:{place.lineno}): {reason}"
+    if fatal:
+        return f"{told}. A checkpointed block compiles whole or not at all, so use checkpointing=none"
+    return f"{told}. compile=none measures eager alone"
 
 
 @contextmanager

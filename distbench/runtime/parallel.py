@@ -17,13 +17,14 @@ from torch.nn.parallel import DistributedDataParallel
 from distbench.config import Config, ParallelConfig
 from distbench.errors import BadInput
 from distbench.results.record import Sharding
+from distbench.runtime.lockstep import CAN_REDUCE_UNUSED
 from distbench.runtime.precision import Precision
 from distbench.runtime.ranks import Ranks
 
 Fill = Callable[[str], None]
 
-# Nearly every model returns views, and each rank would say so at every phase. The harm that it warns
-# of is a wrong gradient, which the accuracy check finds.
+# Nearly every model returns views, and each rank would say so at every phase. view_writes.py looks
+# for the in-place write that it warns of.
 warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
 
 
@@ -34,6 +35,8 @@ def mesh_shape(config: Config, world_size: int, local_size: int, device: torch.d
         raise BadInput("parallel.cpu_offload needs a GPU: on device=cpu everything is in host memory already")
     if parallel.name == "none" and world_size > 1 and config.task == "train":
         raise BadInput(f"parallel=none would train {world_size} unrelated models; use parallel=ddp")
+    if parallel.find_unused_parameters and parallel.name != "ddp" and not CAN_REDUCE_UNUSED:
+        raise BadInput("with FSDP, parallel.find_unused_parameters needs torch 2.13; or use parallel=ddp")
     if parallel.name != "hsdp":
         return (world_size,)
     nodes = world_size // local_size
@@ -74,6 +77,8 @@ def apply_fsdp(
             mp_policy=mixed,
             offload_policy=offload,
         )
+    if settings.find_unused_parameters:
+        module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
 
 
 def apply_fsdp1(

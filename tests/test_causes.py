@@ -1,0 +1,147 @@
+"""A failure names its cause, and the key that it names helps."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from awkward_models import awkward
+from ranks_pool import TINY
+from torch import nn
+
+from distbench.benchmark import benchmark
+from distbench.compose import load_config
+from distbench.jobs.causes import explain_death
+from distbench.jobs.job import Job, first_record
+from distbench.jobs.verdict import Evidence, judge
+from distbench.runtime.lockstep import CAN_REDUCE_UNUSED, has_unused_parameters
+
+FIND_UNUSED = "parallel.find_unused_parameters=true"
+HELPS_FSDP = FIND_UNUSED if CAN_REDUCE_UNUSED else "parallel=ddp"
+EAGER = "compile=none"
+
+
+def run_to_the_end(ranks, overrides, folder):
+    config = load_config([*TINY, *overrides])
+    job = Job(first_record(config, overrides, ranks.world_size), Path(folder), ranks.rank)
+    try:
+        benchmark(config, ranks, job)
+    except Exception as error:
+        job.result.status, job.result.error = job.explain(error)
+    return job.close()
+
+
+@pytest.fixture
+def run(pair, tmp_path):
+    """The result of a run, in which all ranks must fail alike if one does."""
+    return lambda *overrides, pool=pair: pool.call(run_to_the_end, overrides, str(tmp_path))[0]
+
+
+@pytest.mark.parametrize("config", [{}, {"second": 48}, {"start": 4}])
+def test_ranks_that_use_different_parameters_are_named_without_the_accuracy_check(run, config):
+    result = run(*awkward("experts", **config), EAGER, "accuracy=false", "steps=4")
+    assert result.status == "eager_fail_to_run"
+    assert "the ranks use different parameters" in result.error.message
+    assert ".left.0.bias" in result.error.message.partition("only rank 1")[0]
+    assert ".right.0.bias" in result.error.message.partition("only rank 1")[2]
+    assert HELPS_FSDP in result.error.message
+
+
+def test_the_key_gives_such_ranks_right_gradients(run):
+    assert run(*awkward("experts", second=48), EAGER, HELPS_FSDP).status == "pass"
+
+
+@pytest.mark.parametrize("task", ["train", "infer"])
+def test_ranks_that_run_different_units_are_named(run, task):
+    model = (*awkward("experts"), EAGER, f"task={task}")
+    message = run(*model, "model.wrap=[Expert]").error.message
+    assert "rank 0 gathers layers.0.left while rank 1 gathers layers.0.right" in message
+    assert "model.wrap=root" in message
+    assert run(*model, "model.wrap=root", *([HELPS_FSDP] if task == "train" else [])).status == "pass"
+
+
+def test_ddp_finds_parameters_that_one_rank_leaves_out_in_a_later_step(run):
+    assert run(*awkward("experts", start=3, lopsided=True), EAGER, "parallel=ddp").status == "pass"
+
+
+def test_ddp_names_a_key_of_distbench_when_they_are_left_out_after_its_probe(run):
+    model = (*awkward("experts", start=17), EAGER, "parallel=ddp", "steps=16", "accuracy=false")
+    for more in ((), ("grad_accum=2",)):  # found after the step, and by torch in the next micro-step
+        assert run(*model, *more, "steps=8" if more else "steps=16").error.message.endswith(FIND_UNUSED)
+    assert run(*model, FIND_UNUSED).status == "unchecked"
+
+
+def test_the_probe_for_ddp_finds_nothing_in_a_dense_model_and_leaves_its_buffers():
+    module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    assert not has_unused_parameters(module, lambda x: module(x).sum(), iter(torch.randn(3, 4, 2)))
+    assert (module[1].running_mean.tolist(), module[1].num_batches_tracked.item()) == ([0, 0], 0)
+
+
+def test_a_crash_names_the_in_place_write_to_a_view(run):
+    model = (*awkward("writes_to_views"), EAGER)
+    assert run(*model, "model.wrap=root").status == "pass"
+    result = run(*model)
+    assert result.status == "eager_fail_to_run"
+    assert "writes in place to a view that layers.0 returned" in result.error.message
+    assert "model.wrap=root" in result.error.message
+
+
+def test_a_failed_verdict_names_the_in_place_write_to_a_view(run):
+    result = run(*awkward("loses_gradients_to_a_view"), EAGER)
+    assert result.status == "fail_accuracy"
+    assert "writes in place to a view that layers.0 returned" in result.accuracy.notes[-1]
+
+
+def test_a_harmless_write_to_a_view_is_not_mentioned(run):
+    result = run(*awkward("writes_to_views", needs_weights=False), EAGER)
+    assert result.status == "pass"
+    assert "view" not in " ".join([*result.notes, *result.accuracy.notes])
+
+
+def test_a_graph_break_in_a_checkpoint_is_named(run):
+    model = (*awkward("prints"), "compile=eager", "accuracy=false")
+    result = run(*model, "checkpointing=full")
+    assert result.status == "invalid"
+    for part in ("the graph breaks in act", "awkward_models.py:", "`print`", "use checkpointing=none"):
+        assert part in result.error.message
+    assert run(*model, "checkpointing=none").status == "unchecked"
+
+
+def test_a_router_loss_compiles_once_under_checkpointing(run):
+    loss = ("model.config.output_router_logits=true", "model.config.router_aux_loss_coef=1.0")
+    result = run("model=mixtral", *loss, "checkpointing=full", "accuracy=only")
+    assert (result.status, result.compile.graphs, result.compile.graph_breaks) == ("pass", 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("batch", "when"), [("ragged_batch", "on every step"), ("late_ragged_batch", "inside a timed step")]
+)
+def test_ragged_batches_are_told_of_dynamic_shapes(run, batch, when):
+    model = (*awkward("plain", batch), "compile=eager", "accuracy=false", "steps=4")
+    message = run(*model).error.message
+    assert when in message
+    assert "size mismatch at index 1" in message
+    assert "compile.dynamic=true" in message
+    assert run(*model, "compile.dynamic=true").status == "unchecked"
+
+
+@pytest.mark.parametrize(("crash", "name"), [("os.abort()", "SIGABRT"), ("ctypes.string_at(0)", "SIGSEGV")])
+def test_a_crash_is_told_by_its_signal(crash, name, tmp_path):
+    script = f"import ctypes, os, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n{crash}"
+    command = [sys.executable, "-X", "faulthandler", "-c", script]
+    message = explain_death(
+        subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stderr, None
+    )
+    assert message.startswith(f"crashed with {name} in ")
+    assert "SIGKILL" not in message
+    assert "different parameters" not in message
+
+
+@pytest.mark.parametrize(("waits_in", "blamed"), [("_engine_run_backward", True), ("all_gather", False)])
+def test_a_hang_of_one_rank_in_backward_points_to_unused_parameters(waits_in, blamed):
+    evidence = Evidence(2, joined={0, 1}, overdue="no progress for 4 s")
+    for rank, function in enumerate((waits_in, "all_gather")):
+        evidence.answers[rank] = {"in_torch": True, "stack": f'File "torch/a.py", line 1, in {function}\n'}
+    status, failure = judge(evidence)
+    assert (status, FIND_UNUSED in failure.message) == ("timeout", blamed)
