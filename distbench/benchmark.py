@@ -18,6 +18,7 @@ from distbench.models.weights import seed_everything
 from distbench.results.record import Accuracy
 from distbench.runtime.compiler import Compiler, compiling
 from distbench.runtime.environment import describe_environment
+from distbench.runtime.lockstep import in_lockstep
 from distbench.runtime.parallel import observe_sharding
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import release_memory
@@ -67,7 +68,8 @@ def _measure_model(model: nn.Module, workload: Workload, ranks: Ranks, compiler:
 
     # Eager goes first, so that nothing that compiling leaves resident counts against it.
     job.phase("warming up")
-    result.quality.first_loss, _ = evaluate(stepper)
+    with in_lockstep(model, ranks):
+        result.quality.first_loss, _ = evaluate(stepper)
     stepper.warm_up("eager", config.warmup)
     result.sharding_ratio = sharding_ratio(stepper, result.sharding)
     # Before the memory probe, since DDP rebuilds its buckets in its second step.

@@ -18,6 +18,7 @@ from distbench.results.record import ModelFacts
 from distbench.runtime import parallel
 from distbench.runtime.checkpointing import apply_checkpointing
 from distbench.runtime.compiler import Compiler, check_backend, keep_eager, resolve_settings
+from distbench.runtime.lockstep import PROBED_BATCHES, has_unused_parameters
 from distbench.runtime.precision import Precision, cast, place, resolve_precision
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.wrap import Layout, find_layout, untied, with_units
@@ -211,9 +212,10 @@ def _keep_first_layers(module: nn.Module, blocks: list[str], depth: int) -> None
 
 def _has_unused_parameters(module: nn.Module, workload: Workload, rank: int) -> bool:
     """DDP fails on them unless told, and telling it without need slows each step."""
-    with workload.precision.autocast(workload.device):
-        loss = loss_of(module(**workload.step_batches(0, rank)[0]))
-    loss.backward()
-    unused = any(parameter.requires_grad and parameter.grad is None for parameter in module.parameters())
-    module.zero_grad()
-    return unused
+
+    def forward(batch: Batch) -> Tensor:
+        with workload.precision.autocast(workload.device):
+            return loss_of(module(**batch))
+
+    batches = (batch for step in range(PROBED_BATCHES) for batch in workload.step_batches(step, rank))
+    return workload.config.parallel.find_unused_parameters or has_unused_parameters(module, forward, batches)

@@ -9,7 +9,7 @@ import numpy as np
 
 from distbench.config import Config
 from distbench.errors import InvalidRun
-from distbench.measure.steps import Sample, Stepper
+from distbench.measure.steps import Sample, Stepper, why_recompiled
 from distbench.results.record import Arm, Result
 from distbench.results.stats import speedup_interval
 from distbench.tasks.infer import Decoded
@@ -93,9 +93,7 @@ def ran_to_the_end(decoded: Decoded | None, config: Config) -> bool:
 def _refuse_recompiles(result: Result, samples: list[Sample]) -> None:
     if result.compile and (graphs := max(sample.new_graphs for sample in samples)):
         result.compile.recompiles += graphs
-        raise InvalidRun(
-            f"{graphs} graph(s) were compiled inside a timed step; TORCH_LOGS=recompiles shows why"
-        )
+        raise InvalidRun(f"{graphs} graph(s) were compiled inside a timed step; {why_recompiled(samples)}")
 
 
 def _summarise(result: Result, config: Config, work: dict[str, _Work]) -> None:
