@@ -4,6 +4,10 @@ import difflib
 from collections.abc import Iterable
 
 EXIT_GOOD, EXIT_FAILED, EXIT_BAD_INPUT, EXIT_INCONCLUSIVE = 0, 1, 2, 3
+FIND_UNUSED = "parallel.find_unused_parameters=true"
+UNUSED_UNDER_DDP = (
+    f"a step left some parameters without a gradient, and DDP waits for all of them; use {FIND_UNUSED}"
+)
 
 
 class BadInput(Exception):
@@ -12,6 +16,10 @@ class BadInput(Exception):
 
 class InvalidRun(Exception):
     """The run is not what its label says, so its figures must not be used."""
+
+
+class ModelFault(Exception):
+    """The model does something that cannot work as it is run. The message says what, and what helps."""
 
 
 def unknown(what: str, name: str, candidates: Iterable[str], most: int = 50) -> BadInput:

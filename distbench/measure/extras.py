@@ -6,12 +6,13 @@ from typing import Any
 
 from torch import nn
 
-from distbench.errors import is_out_of_memory
+from distbench.errors import BadInput, ModelFault, is_out_of_memory
 from distbench.jobs.job import Job
 from distbench.measure.quality import evaluate, probe_labelling
 from distbench.models.batches import Labelling
 from distbench.runtime.attempts import Setback, Stranded, attempt
 from distbench.runtime.compiler import Compiler
+from distbench.runtime.lockstep import in_lockstep
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import release_memory
 from distbench.tasks.labels import has_labels
@@ -24,11 +25,12 @@ def open_model(workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -
     job.phase("warming up")
 
     def optional(work: Callable[[], Any], instead: Any, what: str) -> Any:
+        def watched() -> Any:
+            with in_lockstep(held[0], ranks):
+                return work()
+
         try:
-            # A training step needs more memory than these, so it would only run out again.
-            return attempt(
-                work, ranks, communicates=True, tolerated=lambda error: not is_out_of_memory(error)
-            )
+            return attempt(watched, ranks, communicates=True, tolerated=_spares_the_step)
         except Stranded as stranded:
             raise stranded.__cause__ or stranded from None
         except Setback as setback:
@@ -53,6 +55,11 @@ def open_model(workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -
             "quality.first_loss is unknown",
         )
     return held[0], workload
+
+
+def _spares_the_step(error: Exception) -> bool:
+    """Whether a training step might still run. It needs more memory than a pass without gradients."""
+    return not is_out_of_memory(error) and not isinstance(error, BadInput | ModelFault)
 
 
 def take_last_quality(
