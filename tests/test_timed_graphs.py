@@ -77,6 +77,11 @@ def test_a_reduced_pass_says_so_and_names_what_it_left_out(pair, capsys):
     assert "the arms' timed losses against each other not checked the full size against fp64" in text
 
 
+def test_what_another_order_of_summation_can_do_to_a_gradient_passes_and_one_percent_does_not(pair):
+    results = [run_planted(pair, "deep_gradient", size, REDUCED, "accuracy=only") for size in (0.002, 0.01)]
+    assert [result.status for result in results] == ["pass", "fail_accuracy"]
+
+
 def with_other_masks(ranks, overrides):
     """A back end that draws its own dropout masks, as inductor does."""
 

@@ -6,6 +6,7 @@ how far eager code moves when the weights are nudged.
 
 from collections import Counter
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 
 import torch
@@ -15,6 +16,7 @@ from distbench.accuracy.observe import Leader, observe
 from distbench.accuracy.reference import differ
 from distbench.accuracy.tolerance import (
     NOISE_MULTIPLE,
+    Deviations,
     Finding,
     Sketches,
     deviations,
@@ -30,6 +32,13 @@ from distbench.runtime.state import State, restore_state, save_state
 _MOST_NUDGES = 4
 _MOST_DRAWS = 8  # where each pass draws other masks, so that the noise is itself noisy
 _KEEP_DRAWS = ("eager", "aot_eager")  # back ends that draw random numbers as eager code does
+# A kernel that adds up in another order is off to one side, which no nudge shows. A softmax over a large
+# vocabulary is, and the gradients of a trained model magnify that a hundredfold.
+_SUMMATION_FLOORS = {
+    "gradient": 2.0**-7,
+    "loss": 2.0**-14,
+    **dict.fromkeys(("output", "logits", "state"), 2.0**-12),
+}
 _LEAST_PAIRS = 3
 _LOSS_SHARE = 0.25
 _WILD_SPREADS = 10
@@ -75,7 +84,8 @@ def _compare(stepper: Stepper, batches: list[Batch], state: State, comparison: C
     comparison.not_finite |= {name for name, each in eager.items() if not each.values.isfinite().all()}
     eager = {name: each for name, each in eager.items() if name not in comparison.not_finite}
     looks, noises = [deviations(compiled, eager)], [deviations(eager, eager)]
-    findings = judge(looks[0], noises, dtype)
+    judge_look = partial(_judge, noises=noises, dtype=dtype, training=config.task == "train")
+    findings = judge_look(looks[0])
     if fails(findings):
         same_draws = (
             config.compile.name in _KEEP_DRAWS or config.model.eager_random
@@ -89,7 +99,7 @@ def _compare(stepper: Stepper, batches: list[Batch], state: State, comparison: C
             with nudged(stepper.task.model, dtype, nudge):
                 again = run("eager", nudge * other_masks)
                 noises.append(deviations(again, eager))
-                findings = judge(looks[0], noises, dtype, other_masks)
+                findings = judge_look(looks[0], other_masks)
                 if unsettled := fails(findings):
                     again = {name: again[name] for name in again.keys() & eager}
                     looks.append(deviations(run("compiled", nudge * other_masks), again))
@@ -97,7 +107,7 @@ def _compare(stepper: Stepper, batches: list[Batch], state: State, comparison: C
                 break
         else:
             # A ReLU or a router that tipped at these weights seldom tips at others, and a fault stays.
-            later = [judge(look, noises, dtype, other_masks) for look in looks[1:]]
+            later = [judge_look(look, other_masks) for look in looks[1:]]
             repeats = Counter(name for each in later for name in failures(each))
             passed = {f.tensor: f for each in (*later, findings) for f in each if f.excess <= 1}
             findings = [
@@ -106,6 +116,15 @@ def _compare(stepper: Stepper, batches: list[Batch], state: State, comparison: C
         comparison.noise = max(comparison.noise or 0.0, typical_error(noises[1]) or 0.0)
     comparison.findings += findings
     return any("state" in name.split()[:2] for name in looks[0])
+
+
+def _judge(
+    look: Deviations, by_size: bool = False, *, noises: list[Deviations], dtype: torch.dtype, training: bool
+) -> list[Finding]:
+    floors = dict(_SUMMATION_FLOORS)
+    if training and "loss" in look and 0 < look["loss"].size < 1:
+        floors["loss"] /= look["loss"].size  # a softmax's error does not shrink as the model learns its text
+    return judge(look, noises, dtype, by_size, floors)
 
 
 def _random_state(device: torch.device) -> list[bytes]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import median
 
@@ -100,11 +100,16 @@ def deviations(found: Sketches, reference: Sketches) -> Deviations:
 
 
 def judge(
-    found: Deviations, baselines: Sequence[Deviations], dtype: torch.dtype, by_size: bool = False
+    found: Deviations,
+    baselines: Sequence[Deviations],
+    dtype: torch.dtype,
+    by_size: bool = False,
+    least_floors: Mapping[str, float] | None = None,
 ) -> list[Finding]:
     """Gives one finding for each tensor of the baseline: the nearest of its measures to failing.
 
     `by_size` also compares the sizes, which is the sharpest test of arms that drew other dropout masks.
+    `least_floors` raises the floor of some kinds of tensor.
     """
     groups: dict[str, Deviations] = defaultdict(dict)
     for name in dict.fromkeys([*baselines[0], *found]):
@@ -120,6 +125,7 @@ def judge(
         for name, base in noise.items():
             own = found.get(name, _MISSING)
             floor = FLOORS[torch.float32 if kind_of(name) == "integer" else dtype]
+            floor = max(floor, (least_floors or {}).get(kind_of(name), 0.0))
             measures = _measures(name, own, base, floor, usual_error, usual_size)
             if by_size:
                 spread = max((run[name].growth for run in baselines if name in run), default=0.0)
