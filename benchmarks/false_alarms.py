@@ -13,6 +13,7 @@ from in_ranks import cpu_ranks, run_here
 
 from distbench.compose import load_config
 from distbench.models.catalogue import catalogue_names
+from distbench.results.setups import failure_cause
 
 
 def distinct_tiny_models() -> list[str]:
@@ -40,7 +41,7 @@ if __name__ == "__main__":
             result = run_here([*keys, "size=tiny", "steps=3", "warmup=0", *options.keys], ranks)
             counts[precision, result.status] += 1
             if result.status != "pass" and ranks.rank == 0:
-                print(*keys, result.status, result.accuracy.worst, result.accuracy.notes, flush=True)
+                print(*keys, result.status, failure_cause(result), flush=True)
             gc.collect()
             gc.freeze()  # or each run's collections would walk all that was ever imported
         if ranks.rank == 0:

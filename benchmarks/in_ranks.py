@@ -53,7 +53,10 @@ def run_here(overrides: Sequence[str], ranks: Ranks) -> Result:
     """A whole run in these ranks, for its verdict. The job of a rank other than 0 stores nothing."""
     config = load_config(overrides)
     job = Job(first_record(config, overrides, ranks.world_size), Path(), rank=1)
-    benchmark(config, ranks, job)
+    try:
+        benchmark(config, ranks, job)
+    except Exception as error:
+        job.result.status, job.result.error = job.explain(error)
     return job.result
 
 
