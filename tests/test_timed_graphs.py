@@ -74,7 +74,7 @@ def test_a_reduced_pass_says_so_and_names_what_it_left_out(pair, capsys):
     assert "status pass (reduced check)" in text
     assert "the timed graphs against eager, at full size, after training: the loss, 1 output(s)" in text
     assert "1 output(s) and 33 gradient(s)" in text
-    assert "the arms' timed losses against each other not checked the full size against fp64" in text
+    assert "the arms' timed losses against each other NOT checked: the full size against fp64" in text
 
 
 def test_what_another_order_of_summation_can_do_to_a_gradient_passes_and_one_percent_does_not(pair):

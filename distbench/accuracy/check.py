@@ -105,8 +105,7 @@ def check_against_reference(check: Check) -> None:
             break
         except Setback as setback:
             if not setback.out_of_memory:
-                twin = "" if trial is full else " with fewer layers"
-                _give_up(accuracy, f"the model does not run in fp64, or afresh{twin}: {setback}")
+                _give_up(accuracy, f"the check{'' if trial is full else ' of a twin'} broke off: {setback}")
                 break
         release_memory(workload.device)
     else:
@@ -203,7 +202,10 @@ def _twins(full: Trial) -> list[Trial]:
 def _run_trial(check: Check, trial: Trial) -> None:
     """Touches the verdict only once no Setback can come any more."""
     accuracy, harness, rank = check.accuracy, check.harness, check.harness.ranks.rank
-    reference = harness.run(partial(plain.run_reference, trial, rank))
+    try:
+        reference = harness.run(partial(plain.run_reference, trial, rank))
+    except Setback as setback:  # the eager arm ran, so the fault is fp64's or the twin's
+        raise replace(setback, cause=f"the model does not run in fp64: {setback.cause}") from None
     had_dropout, is_random = _find_randomness(trial, harness)
     if is_random:
         trial = replace(trial, in_eval_mode=True)

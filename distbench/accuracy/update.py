@@ -53,4 +53,8 @@ def _judge_one(
 def _step(weight: Tensor, gradient: Tensor, optimizer: str, rate: float) -> Tensor:
     if optimizer == "sgd":
         return rate * gradient
-    return gradient.div(gradient.abs().add_(_EPSILON)).add_(weight, alpha=_WEIGHT_DECAY).mul_(rate)
+    return (
+        gradient.div((gradient * gradient).sqrt_().add_(_EPSILON))
+        .add_(weight, alpha=_WEIGHT_DECAY)
+        .mul_(rate)
+    )

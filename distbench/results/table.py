@@ -143,11 +143,8 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         facts += [("prompt", f"...{quality.sample['prompt']}"), ("sample", quality.sample["text"])]
     if result.accuracy:
         facts += [("accuracy", "\n".join(_accuracy_lines(result.accuracy)))]
-        for label, items in (
-            ("checked", result.accuracy.checked),
-            ("not checked", result.accuracy.not_checked),
-        ):
-            facts += [("" if index else label, item) for index, item in enumerate(items)]
+        left_out = [f"NOT checked: {item}" for item in result.accuracy.not_checked]
+        facts += [("checked", "\n".join(lines))] if (lines := result.accuracy.checked + left_out) else []
     stalls = [
         f"in the {name} arm, {said}" for name, arm in result.arms().items() if (said := stalled_steps(arm))
     ]

@@ -30,8 +30,7 @@ def dtype_changes(module: nn.Module, precision: Precision, strategy: str) -> lis
     mixed = len({p.dtype for p in module.parameters() if p.is_floating_point()}) > 1
     for name, parameter in module.named_parameters():
         if not parameter.is_floating_point():
-            if _is_cast_by_sharding(name, parameter, strategy):
-                changed[parameter.dtype, "FSDP casts every dtype before torch 2.13"].append(name)
+            _refuse_if_lost(name, parameter, strategy)
         elif parameter.dtype == precision.weights:
             continue
         elif asks_for_fp32.search(name):
@@ -44,16 +43,13 @@ def dtype_changes(module: nn.Module, precision: Precision, strategy: str) -> lis
     ]
 
 
-def _is_cast_by_sharding(name: str, parameter: nn.Parameter, strategy: str) -> bool:
-    """For a complex or integer parameter. Refuses one that the strategy cannot hold."""
-    if strategy not in SHARDED:
-        return False
-    casts = TorchVersion(torch.__version__) < "2.13.0.dev"
-    if strategy == "fsdp1" or (parameter.is_complex() and (casts or parameter.requires_grad)):
+def _refuse_if_lost(name: str, parameter: nn.Parameter, strategy: str) -> None:
+    """Refuses a complex or integer parameter that the strategy would cast, or cannot hold."""
+    holds_frozen = strategy != "fsdp1" and TorchVersion(torch.__version__) >= "2.13.0.dev"
+    if strategy in SHARDED and (parameter.requires_grad or not holds_frozen):
         raise BadInput(
             f"{name} is {_short(parameter.dtype)}, which parallel={strategy} cannot keep; use parallel=ddp"
         )
-    return casts
 
 
 def _patterns(names: list[str]) -> str:
