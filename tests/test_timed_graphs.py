@@ -100,6 +100,12 @@ def test_dropout_with_other_masks_is_held_to_its_own_noise(pair, size, status):
     assert any(line.startswith("compiled graphs without dropout") for line in result.accuracy.checked)
 
 
+def test_other_masks_are_noticed_though_the_only_output_is_a_loss_that_hardly_moves(pair):
+    result = pair.call(with_other_masks, ["model=gpt2", "recipe=tuned", "precision=bf16", "steps=1"])[0]
+    assert (result.status, "chunked_loss" in result.levers) == ("pass", True)
+    assert any("the arms draw other random numbers" in line for line in result.accuracy.not_checked)
+
+
 def with_stale_weights(ranks):
     """The optimizer's fp32 weights never reach the bf16 model."""
 

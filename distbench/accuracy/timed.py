@@ -59,9 +59,8 @@ def compare_arms(stepper: Stepper) -> Comparison:
     for length in workload.config.lengths:
         batches = workload.step_batches(stepper.drawn - 1, stepper.ranks.rank, length)
         moves = _compare(stepper, batches, state, comparison)
-    if any(
-        stepper.ranks.gather(moves)
-    ):  # a fault may depend on a counter, so look once more from the next state
+    # A fault may depend on a counter, so look once more from the next state.
+    if any(stepper.ranks.gather(moves)):
         _compare(stepper, batches, save_state(model), comparison)
     model.zero_grad()
     restore_state(model, state)
@@ -87,13 +86,11 @@ def _compare(stepper: Stepper, batches: list[Batch], state: State, comparison: C
     judge_look = partial(_judge, noises=noises, dtype=dtype, training=config.task == "train")
     findings = judge_look(looks[0])
     if fails(findings):
-        same_draws = (
-            config.compile.name in _KEEP_DRAWS or config.model.eager_random
-        ) and after_eager == after_compiled
-        may_differ = config.task != "generate" and any(
-            ranks.gather(not same_draws and _drew(stepper, after_eager))
-        )
-        other_masks = may_differ and any(ranks.gather(differ(eager, run("eager", draw=1), dtype)))
+        keeps_draws = config.compile.name in _KEEP_DRAWS or config.model.eager_random
+        drew_apart = not (keeps_draws and after_eager == after_compiled) and _drew(stepper, after_eager)
+        # Generation draws only to choose tokens. Other draws may change nothing too, as LayerDrop's at 0.
+        other_masks = config.task != "generate" and any(ranks.gather(drew_apart))
+        other_masks = other_masks and any(ranks.gather(_draws_matter(eager, run("eager", draw=1), dtype)))
         comparison.other_masks |= other_masks
         for nudge in range(1, 1 + (_MOST_DRAWS if other_masks else _MOST_NUDGES)):
             with nudged(stepper.task.model, dtype, nudge):
@@ -138,6 +135,14 @@ def _drew(stepper: Stepper, after: list[bytes]) -> bool:
     """Whether the pass that left this state drew any random number."""
     seed_everything(stepper.workload.config.seed, stepper.ranks.rank, 0)
     return after != _random_state(stepper.ranks.device)
+
+
+def _draws_matter(first: Sketches, second: Sketches, dtype: torch.dtype) -> bool:
+    """A forward pass repeats to the last digits, but a loss in half precision has few of those."""
+    return (
+        differ(first, second, torch.float32)
+        or (typical_error(deviations(second, first)) or 0) > torch.finfo(dtype).eps
+    )
 
 
 def judge_timed_losses(eager: list[float], compiled: list[float]) -> list[Finding]:

@@ -156,20 +156,6 @@ def plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return {name.replace("_fsdp_wrapped_module.", ""): p for name, p in model.named_parameters()}
 
 
-def whole_gradient(gradient: Tensor | None, like: Tensor, model: nn.Module, ranks: Ranks) -> Tensor:
-    """Gathers the parts of one gradient. A parameter that took no part in the loss has zeros."""
-    if isinstance(model, FullyShardedDataParallel):
-        # FSDP1 gives each rank a stretch of the flattened tensor, in rank order, or nothing.
-        parts = ranks.gather(None if gradient is None else gradient.flatten().cpu().clone())
-        if present := [part for part in parts if part is not None]:
-            return torch.cat(present).view(like.shape)
-        return torch.zeros_like(like)
-    if gradient is None:
-        return torch.zeros_like(like)
-    gradient = gradient.to(ranks.device)  # cpu_offload leaves it on the host
-    return gradient.full_tensor() if isinstance(gradient, DTensor) else gradient
-
-
 def observe_sharding(model: nn.Module, ranks: Ranks) -> Sharding:
     reshard(model)
     mesh = next((list(p.device_mesh.shape) for p in model.parameters() if isinstance(p, DTensor)), None)
