@@ -41,11 +41,18 @@ def restore_state(model: nn.Module, state: State) -> None:
 
 
 def moved_state(model: nn.Module, since: State) -> dict[str, Any]:
-    """Copies of the values that have changed, by path."""
+    """Copies of the values that have changed, by path, for another instance of the model to take."""
+
+    def moved(name: str, value: Any) -> bool:
+        if name in since.values:
+            return not _same(value, since.contents.get(name, since.values[name]))
+        # A new flag marks a set-up that the other instance has not had, as for transformers' output hooks.
+        return not isinstance(value, bool)
+
     return {
         name: value.clone() if isinstance(value, Tensor) else value
         for name, _, _, value in _entries(model)
-        if name not in since.values or not _same(value, since.contents.get(name, since.values[name]))
+        if moved(name, value)
     }
 
 
