@@ -104,3 +104,15 @@ def prints():
             return x.tanh()
 
     return Net(Printing)
+
+
+def llama_with_an_early_exit():
+    """Rank 1 leaves out the last layer."""
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=64, hidden_size=WIDTH, intermediate_size=WIDTH, num_hidden_layers=2, num_attention_heads=2
+    )
+    model = transformers.LlamaForCausalLM(config)
+    model.config.num_hidden_layers -= torch.distributed.get_rank()
+    return model

@@ -62,6 +62,12 @@ def test_ranks_that_run_different_units_are_named(run, task):
     assert run(*model, "model.wrap=root", *([HELPS_FSDP] if task == "train" else [])).status == "pass"
 
 
+def test_ranks_that_generate_through_different_units_are_named(run):
+    model = ("model=custom", "model.build=awkward_models.llama_with_an_early_exit", "model.kind=causal_lm")
+    message = run(*model, "size=full", "seq_len=8", "task=generate", EAGER).error.message
+    assert "rank 0 gathers model.layers.1 while rank 1 has finished forward" in message
+
+
 def test_ddp_finds_parameters_that_one_rank_leaves_out_in_a_later_step(run):
     assert run(*awkward("experts", start=3, lopsided=True), EAGER, "parallel=ddp").status == "pass"
 

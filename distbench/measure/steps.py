@@ -1,6 +1,7 @@
 """Runs and times single steps, and warms an arm up."""
 
 import gc
+import math
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -114,7 +115,7 @@ class Stepper:
 
     def _round(self, arm: str) -> list[list[Sample]]:
         config = self.workload.config
-        watched = arm == "eager" and config.task == "train"  # dynamo would trace the hooks
+        watched = arm == "eager"  # dynamo would trace the hooks
         return [
             self.time(arm, self.next_batches(length), self._watching() if watched else None)
             for length in config.lengths
@@ -124,8 +125,9 @@ class Stepper:
     def _watching(self) -> Iterator[None]:
         """Looks for what FSDP cannot bear, in a step whose time does not count."""
         model = self.task.model
-        # Only the first step, since on hundreds of ranks the comparisons take seconds.
-        compared = lockstep.in_lockstep(model, self.ranks) if self._first else nullcontext()
+        # Only the first step, or its first two tokens: on hundreds of ranks the comparisons take seconds.
+        passes = 2 if self.workload.config.task == "generate" else math.inf
+        compared = lockstep.in_lockstep(model, self.ranks, passes) if self._first else nullcontext()
         self._first = False
         with watching_views(model, self.job.saw_written_view), compared:
             yield

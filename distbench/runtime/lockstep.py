@@ -4,6 +4,7 @@ Left alone, FSDP2 pairs one rank's collective with another collective of its pee
 if their sizes happen to match, and otherwise an abort or a hang. The private APIs for this are here alone.
 """
 
+import math
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -28,8 +29,11 @@ _MOST_NAMES = 3
 
 
 @contextmanager
-def in_lockstep(model: nn.Module, ranks: Ranks) -> Iterator[None]:
-    """Has the ranks compare each collective of FSDP2 before they enter it. Too slow for a timed step."""
+def in_lockstep(model: nn.Module, ranks: Ranks, passes: float = math.inf) -> Iterator[None]:
+    """Has the ranks compare each collective of FSDP2 before they enter it, in the first forward `passes`.
+
+    It is too slow for a timed step.
+    """
     if not isinstance(model, FSDPModule) or ranks.world_size == 1:
         yield
         return
@@ -41,6 +45,8 @@ def in_lockstep(model: nn.Module, ranks: Ranks) -> Iterator[None]:
     }
 
     def agree(action: str, names: list[str]) -> None:
+        if passes <= 0:
+            return
         own = action, unit_of.get(names[0], names[0]) if names else ""
         # A checksum first, since the names of a unit from hundreds of ranks are megabytes.
         if len(set(ranks.gather(checksum((own, names))))) == 1:
@@ -65,10 +71,15 @@ def in_lockstep(model: nn.Module, ranks: Ranks) -> Iterator[None]:
 
         return mock.patch.object(_fsdp_param_group, name, run)
 
+    def finish_pass(*_: Any) -> None:
+        nonlocal passes
+        agree("has finished forward", [])
+        passes -= 1
+
     with ExitStack() as stack:
         stack.enter_context(guarded("foreach_all_gather", "gathers"))
         stack.enter_context(guarded("foreach_reduce", "reduces the gradients of"))
-        stack.enter_context(model.register_forward_hook(lambda *_: agree("has finished forward", [])))
+        stack.enter_context(model.register_forward_hook(finish_pass))
         yield
         agree("has finished the step", [])
 
