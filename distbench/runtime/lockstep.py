@@ -49,8 +49,9 @@ def in_lockstep(model: nn.Module, ranks: Ranks, passes: float = math.inf) -> Ite
             return
         own = action, unit_of.get(names[0], names[0]) if names else ""
         # A checksum first, since the names of a unit from hundreds of ranks are megabytes.
-        if len(set(ranks.gather(checksum((own, names))))) == 1:
-            return
+        with torch._C.DisableTorchFunction():  # what watches the pass must not take this for the model's
+            if len(set(ranks.gather(checksum((own, names))))) == 1:
+                return
         steps, used = zip(*ranks.gather((own, names)), strict=True)
         if len(set(steps)) == 1:
             raise _different_parameters([set(names) for names in used])
