@@ -12,7 +12,7 @@ import torch.nn.functional as F
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from ranks_pool import TINY, custom, live
+from ranks_pool import TINY, RanksPool, custom, live
 from test_hub import SMALL, hub
 from test_matrix import BLOCK, EAGER_ONLY, PARAMETERS
 from torch import nn
@@ -200,8 +200,9 @@ def _page_faults(_ranks):
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-def test_kept_memory_is_used_again_until_the_run_ends(single):
-    [(kept, afterwards)] = single.call(_page_faults)
+def test_kept_memory_is_used_again_until_the_run_ends():
+    with RanksPool(1) as fresh:  # a used heap has holes that hold the block with no fault at all
+        [(kept, afterwards)] = fresh.call(_page_faults)
     assert 10 * kept < afterwards
 
 
