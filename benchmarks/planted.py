@@ -146,13 +146,14 @@ def _table(more: list[str]) -> None:
     from in_ranks import cpu_ranks, run_here
 
     ranks = cpu_ranks(2)
-    # The reduced scope's twin has two layers, and too little memory for the timed length.
-    scopes = {"full": [], "reduced": ["reference_memory=24MiB"]}
+    # The reduced scope's twin has one layer, and too little memory for the timed length.
+    scopes = {"full": [], "reduced": ["reference_memory=20MiB"]}
 
     def status(fault: str, size: float, precision: str, scope: str) -> str:
         keys = [*keys_of(fault, size), "batch_size=1", "seq_len=320", "steps=3", f"precision={precision}"]
         result = run_here([*keys, *scopes[scope], *more], ranks)
         assert result.accuracy.scope == scope
+        assert scope == "full" or any("batch 1 x 256" in note for note in result.accuracy.notes)
         return result.status
 
     def cell(fault: str, precision: str, scope: str) -> str:
