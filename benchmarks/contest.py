@@ -15,7 +15,7 @@ from socket import AF_UNIX, socket
 from statistics import median
 from typing import Any
 
-from distbench.compose import load_config
+from distbench.config.compose import load_config
 from distbench.results.stats import speedup_interval
 
 HERE = Path(__file__).resolve().parent

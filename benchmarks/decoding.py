@@ -10,12 +10,12 @@ from statistics import median
 import torch
 import transformers
 
-from distbench.compose import load_config
+from distbench.compile.compiler import compiling
+from distbench.config.compose import load_config
 from distbench.results.stats import speedup_interval
-from distbench.runtime.compiler import compiling
 from distbench.runtime.ranks import join
-from distbench.tasks.generate import Clock, Generation
-from distbench.workload import build_model, prepare
+from distbench.workload.prepare import build_model, prepare
+from distbench.workload.tasks.generate import Clock, Generation
 
 HUB = "HuggingFaceTB/SmolLM2-135M"
 WORKLOAD = (

@@ -11,8 +11,8 @@ from collections import Counter
 
 from in_ranks import cpu_ranks, run_here
 
-from distbench.compose import load_config
-from distbench.models.catalogue import catalogue_names
+from distbench.commands.models import catalogue_names
+from distbench.config.compose import load_config
 from distbench.results.setups import failure_cause
 
 

@@ -17,11 +17,11 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from distbench.commands.compare import compare, exit_code
+from distbench.gates.findings import INCONCLUSIVE, REGRESSED, Rules
+from distbench.gates.verdicts import Judgement
 from distbench.results import load_result
 from distbench.results.finding import Launch, find_launches
-from distbench.results.gates.compare import compare, exit_code
-from distbench.results.gates.findings import INCONCLUSIVE, REGRESSED, Rules
-from distbench.results.gates.verdicts import Judgement
 
 KEYS = (
     "model=custom model.build=planted.build model.batch=planted.batch batch_size=8 seq_len=64 steps=20 "

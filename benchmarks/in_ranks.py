@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distbench.benchmark import benchmark
-from distbench.compose import load_config
-from distbench.jobs.job import Job, first_record
+from distbench.compile.compiler import Compiler
+from distbench.config.compose import load_config
+from distbench.guard.job import Job, first_record
 from distbench.measure.steps import Stepper
 from distbench.results import Result, load_result
-from distbench.runtime.compiler import Compiler
 from distbench.runtime.ranks import Ranks, join
-from distbench.tasks import make_task
-from distbench.workload import build_model, prepare
+from distbench.workload.prepare import build_model, prepare
+from distbench.workload.tasks import make_task
 
 
 def torchrun(size: int, *script: str, stdout: int | None = None) -> None:

@@ -9,12 +9,12 @@ from functools import partial
 from contest import RANKS, WORKLOADS, alternate, ratio
 from in_ranks import cpu_ranks, make_stepper, step_ms
 
-from distbench.compose import load_config
-from distbench.config import LEVERS
+from distbench.compile.compiler import compiling
+from distbench.config.compose import load_config
+from distbench.config.schema import LEVERS
 from distbench.measure.flops import count_step
 from distbench.measure.memory import allocations
 from distbench.measure.steps import Stepper
-from distbench.runtime.compiler import compiling
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import keeping_freed_memory
 

@@ -11,8 +11,8 @@ from statistics import median
 from contest import HERE, RANKS, WORKLOADS, alternate, ratio
 from in_ranks import cpu_ranks, make_stepper, step_ms
 
-from distbench.compose import load_config
-from distbench.runtime.compiler import compiling
+from distbench.compile.compiler import compiling
+from distbench.config.compose import load_config
 from distbench.runtime.ranks import Ranks
 
 sys.path.append(str(HERE / "contenders"))

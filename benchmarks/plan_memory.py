@@ -9,9 +9,9 @@ from statistics import median
 
 from in_ranks import run_once
 
-from distbench.compose import load_config
-from distbench.planning.estimate import make_plan
-from distbench.planning.hardware import Hardware
+from distbench.config.compose import load_config
+from distbench.config.hardware import Hardware
+from distbench.plan.estimate import make_plan
 from distbench.results import Result
 
 _COMMON = "device=cpu compile=none accuracy=false steps=1 warmup=1"

@@ -8,10 +8,10 @@ import argparse
 from contest import RANKS, WORKLOADS
 from in_ranks import cpu_ranks, make_stepper
 
-from distbench.compose import load_config
+from distbench.compile.compiler import compiling
+from distbench.config.compose import load_config
 from distbench.measure.timing import time_arms
 from distbench.results.record import Arm, RankFigures
-from distbench.runtime.compiler import compiling
 from distbench.runtime.ranks import Ranks
 
 

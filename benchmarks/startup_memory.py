@@ -7,13 +7,13 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from distbench.compose import load_config
-from distbench.runtime.compiler import Compiler
-from distbench.runtime.parallel import local_bytes
+from distbench.common.units import format_size
+from distbench.compile.compiler import Compiler
+from distbench.config.compose import load_config
+from distbench.parallel.strategy import local_bytes
 from distbench.runtime.ranks import Ranks, join
 from distbench.runtime.resources import release_memory, trim_heap
-from distbench.units import format_size
-from distbench.workload import build_model, prepare
+from distbench.workload.prepare import build_model, prepare
 
 
 def _status_bytes(field: str) -> int:

@@ -13,9 +13,9 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
+from distbench.common.units import parse_size
 from distbench.results import load_result
 from distbench.results.stats import LAUNCH_NOISE, launch_ratio
-from distbench.units import parse_size
 
 _DISTBENCH = [sys.executable, "-m", "distbench.cli"]
 GRID = {"batch_size": "2,4,8", "checkpointing": "none,full", "recipe": "stock,tuned"}

@@ -7,12 +7,12 @@ import time
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from distbench.arguments import read_arguments
-from distbench.config import Config
+from distbench.commands.arguments import read_arguments
+from distbench.config.schema import Config
 from distbench.errors import EXIT_BAD_INPUT, EXIT_GOOD, BadInput
-from distbench.jobs.job import Job
-from distbench.jobs.progress import complain
-from distbench.jobs.rank import run_rank
+from distbench.guard.job import Job
+from distbench.guard.progress import complain
+from distbench.guard.rank import run_rank
 
 if TYPE_CHECKING:
     from distbench.runtime.ranks import Ranks

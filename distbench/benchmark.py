@@ -7,8 +7,9 @@ from torch import nn
 from distbench.accuracy.check import Check, check_against_reference, check_timed_model
 from distbench.accuracy.reference import switch_off_dropout
 from distbench.accuracy.trial import Harness
-from distbench.config import Config
-from distbench.jobs.job import Job
+from distbench.compile.compiler import Compiler, compiling
+from distbench.config.schema import Config
+from distbench.guard.job import Job
 from distbench.measure.extras import open_model, take_last_quality
 from distbench.measure.flops import StepCount, count_step, find_peak
 from distbench.measure.idle import naming_idle_parameters
@@ -16,17 +17,16 @@ from distbench.measure.memory import measure_memory, sharding_ratio
 from distbench.measure.profile import profile_arms
 from distbench.measure.steps import Stepper
 from distbench.measure.timing import time_arms
-from distbench.models.digests import find_digests
 from distbench.models.weights import seed_everything
+from distbench.parallel.strategy import observe_sharding
+from distbench.recipe.apply import tuned_process
 from distbench.runtime.attempts import Stranded
-from distbench.runtime.compiler import Compiler, compiling
 from distbench.runtime.environment import describe_environment
-from distbench.runtime.parallel import observe_sharding
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import release_memory
-from distbench.tasks import make_task
-from distbench.tuning.apply import tuned_process
-from distbench.workload import Workload, prepare
+from distbench.workload.digests import find_digests
+from distbench.workload.prepare import Workload, prepare
+from distbench.workload.tasks import make_task
 
 
 def benchmark(config: Config, ranks: Ranks, job: Job) -> None:

@@ -5,22 +5,22 @@ import sys
 from collections.abc import Sequence
 
 from distbench import __version__
+from distbench.common.secrets import redact
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput, unknown
-from distbench.results.secrets import redact
-from distbench.results.table import plain
+from distbench.views.table import plain
 
 # Modules are imported on demand, so that the commands that need no torch start at once.
 COMMANDS = {
-    "run": ("distbench.jobs.run", "start and supervise one benchmark, with a process for each GPU"),
-    "sweep": ("distbench.jobs.sweep", "run a grid of benchmarks, or resume one"),
-    "submit": ("distbench.jobs.submit", "send a run or a sweep to SLURM"),
-    "plan": ("distbench.planning.plan", "estimate memory and speed before any GPU is booked"),
-    "tune": ("distbench.planning.tune", "find the fastest configuration that fits"),
-    "models": ("distbench.models.catalogue", "list the catalogue"),
-    "check": ("distbench.results.gates.check", "hold results against an expected file"),
-    "compare": ("distbench.results.gates.compare", "judge one set of results against another"),
-    "report": ("distbench.results.report.command", "write an HTML page, Markdown and CSV files"),
-    "dashboard": ("distbench.results.dashboard", "create the comparison workspace in wandb"),
+    "run": ("distbench.commands.run", "start and supervise one benchmark, with a process for each GPU"),
+    "sweep": ("distbench.commands.sweep", "run a grid of benchmarks, or resume one"),
+    "submit": ("distbench.commands.submit", "send a run or a sweep to SLURM"),
+    "plan": ("distbench.commands.plan", "estimate memory and speed before any GPU is booked"),
+    "tune": ("distbench.commands.tune", "find the fastest configuration that fits"),
+    "models": ("distbench.commands.models", "list the catalogue"),
+    "check": ("distbench.commands.check", "hold results against an expected file"),
+    "compare": ("distbench.commands.compare", "judge one set of results against another"),
+    "report": ("distbench.commands.report", "write an HTML page, Markdown and CSV files"),
+    "dashboard": ("distbench.commands.dashboard", "create the comparison workspace in wandb"),
 }
 
 

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from statistics import median
 
-from distbench.compose import load_config
+from distbench.config.compose import load_config
 from distbench.results.record import Accuracy, Arm, Compilation, Failure, ModelFacts, RankFigures, Result
 from distbench.results.store import as_json
 

@@ -52,9 +52,9 @@ def _serve(connection, rank, size, port, device):
 def run_benchmark(ranks, overrides):
     """The stored result of one whole benchmark."""
     from distbench.benchmark import benchmark
-    from distbench.compose import load_config
+    from distbench.config.compose import load_config
     from distbench.errors import InvalidRun
-    from distbench.jobs.job import Job, first_record
+    from distbench.guard.job import Job, first_record
     from distbench.results import load_result
 
     parent = os.environ.get("DISTBENCH_TEST_RUNS")
@@ -131,9 +131,9 @@ def custom(build, batch="batch"):
 @contextmanager
 def live(ranks, overrides):
     """The sharded model and its workload, inside a rank."""
-    from distbench.compose import load_config
-    from distbench.runtime.compiler import compiling
-    from distbench.workload import build_model, prepare
+    from distbench.compile.compiler import compiling
+    from distbench.config.compose import load_config
+    from distbench.workload.prepare import build_model, prepare
 
     config = load_config([*TINY, "compile=none", *overrides])
     workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)

@@ -12,11 +12,11 @@ from ranks_pool import TINY, custom
 from distbench.accuracy import check as accuracy
 from distbench.accuracy import trial
 from distbench.accuracy.tolerance import deviation, judge
-from distbench.compose import load_config
-from distbench.runtime.compiler import compiling
-from distbench.runtime.parallel import local
-from distbench.tasks.train import Training
-from distbench.workload import build_model, prepare
+from distbench.compile.compiler import compiling
+from distbench.config.compose import load_config
+from distbench.parallel.strategy import local
+from distbench.workload.prepare import build_model, prepare
+from distbench.workload.tasks.train import Training
 
 SMALL = "model.layers.1.self_attn.q_proj.weight"  # at initialisation, a thousandth of the head's gradient
 NORM = "model.layers.0.input_layernorm.weight"

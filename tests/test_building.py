@@ -8,13 +8,13 @@ import transformers
 from ranks_pool import TINY, custom, live
 from torch.distributed.tensor import DTensor
 
-from distbench.compose import load_config
+from distbench.config.compose import load_config
 from distbench.errors import BadInput
 from distbench.models import weights
-from distbench.runtime.parallel import local
+from distbench.parallel.strategy import local
 from distbench.runtime.ranks import choose_device
-from distbench.tasks import make_task
-from distbench.workload import prepare
+from distbench.workload.prepare import prepare
+from distbench.workload.tasks import make_task
 
 CPU = torch.device("cpu")
 

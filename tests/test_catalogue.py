@@ -8,10 +8,10 @@ import pytest
 import torch
 from false_alarms import distinct_tiny_models
 
-from distbench.compose import load_config
-from distbench.models import catalogue
+from distbench.commands import models as catalogue
+from distbench.config.compose import load_config
 from distbench.models.blueprint import find_blueprint
-from distbench.runtime.wrap import find_layout
+from distbench.models.layout import find_layout
 
 # (parameters, blocks) of the published checkpoints and of torchbench's variants.
 PUBLISHED = {

@@ -11,12 +11,12 @@ from ranks_pool import TINY
 from torch import nn
 
 from distbench.benchmark import benchmark
-from distbench.compose import load_config
-from distbench.jobs.causes import explain_death
-from distbench.jobs.job import Job, first_record
-from distbench.jobs.verdict import Evidence, judge
-from distbench.runtime.lockstep import has_unused_parameters
-from distbench.runtime.parallel import CAN_REDUCE_UNUSED
+from distbench.config.compose import load_config
+from distbench.guard.causes import explain_death
+from distbench.guard.job import Job, first_record
+from distbench.guard.verdict import Evidence, judge
+from distbench.parallel.lockstep import has_unused_parameters
+from distbench.parallel.strategy import CAN_REDUCE_UNUSED
 
 FIND_UNUSED = "parallel.find_unused_parameters=true"
 HELPS_FSDP = FIND_UNUSED if CAN_REDUCE_UNUSED else "parallel=ddp"

@@ -10,7 +10,7 @@ from made_results import make_result, save
 
 from distbench.cli import main
 from distbench.errors import BadInput
-from distbench.results.gates.expected import MAX_ROWS, Row, blank_expected, read_expected
+from distbench.gates.expected import MAX_ROWS, Row, blank_expected, read_expected
 from distbench.results.record import Failure
 
 HEADER = "name,accuracy,graph_breaks\n"

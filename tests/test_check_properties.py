@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_results import make_result
 
+from distbench.gates.expectations import EXIT_CODES, check
+from distbench.gates.expected import read_expected
+from distbench.gates.update import update
 from distbench.results.finding import Launch
-from distbench.results.gates.expectations import EXIT_CODES, check
-from distbench.results.gates.expected import read_expected
-from distbench.results.gates.update import update
 from distbench.results.setups import group_launches, label_setups
 
 seeded = settings(derandomize=True, max_examples=120, deadline=None, database=None)

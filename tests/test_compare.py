@@ -297,8 +297,8 @@ def test_bad_input(tmp_path, monkeypatch, capsys, arguments, message):
 
 def test_the_commands_import_nothing_heavy():
     program = (
-        "import sys, distbench.results.gates.check, distbench.results.gates.compare,"
-        "distbench.results.report.command, distbench.results.dashboard;"
+        "import sys, distbench.commands.check, distbench.commands.compare,"
+        "distbench.commands.report, distbench.commands.dashboard;"
         "print(sorted({'torch', 'wandb', 'hydra', 'plotly'} & set(sys.modules)))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"

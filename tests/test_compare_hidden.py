@@ -10,7 +10,7 @@ from comparing import comparer, edited, finding, repeats, steady, sweep
 from made_results import MIB, make_result, save
 
 from distbench.cli import main
-from distbench.compose import load_config
+from distbench.config.compose import load_config
 from distbench.results import load_result
 from distbench.results.record import Quality
 

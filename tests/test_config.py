@@ -2,10 +2,10 @@ import codecs
 
 import pytest
 
-from distbench.arguments import read_arguments
-from distbench.compose import load_config
+from distbench.commands.arguments import read_arguments
+from distbench.common.units import parse_size
+from distbench.config.compose import load_config
 from distbench.errors import BadInput
-from distbench.units import parse_size
 
 
 def test_defaults_are_those_of_the_interface():

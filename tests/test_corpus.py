@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distbench.data.corpus import read_tokens
 from distbench.errors import BadInput
-from distbench.models.corpus import read_tokens
 
 LINES = ["Café “quoted” costs €5.", "  An indented line", "{not JSON}"]
 CLEAN = "".join(f"{line}\n" for line in LINES)

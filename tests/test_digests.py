@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from distbench.compose import load_config
-from distbench.models import digests
-from distbench.models.digests import find_digests
+from distbench.config.compose import load_config
+from distbench.workload import digests
+from distbench.workload.digests import find_digests
 
 TEXT = "Café “quoted” costs €5.\nA second line\n"
 

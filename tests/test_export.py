@@ -7,9 +7,9 @@ import pytest
 import torch
 from ranks_pool import TINY, custom
 
-from distbench.compose import load_config
+from distbench.config.compose import load_config
 from distbench.errors import BadInput
-from distbench.workload import prepare
+from distbench.workload.prepare import prepare
 
 
 def test_onnx_on_two_replicas_with_dynamic_shapes(pair):

@@ -13,9 +13,9 @@ import psutil
 import pytest
 from launches import DISTBENCH, FAULTY, ONE_PROCESS, Launch, fault, run_together, selected, torchrun
 
-from distbench.compose import load_config
+from distbench.config.compose import load_config
 from distbench.errors import BadInput
-from distbench.jobs.job import Job, first_record
+from distbench.guard.job import Job, first_record
 from distbench.results.owner import STALE_S
 from distbench.results.record import Arm
 from distbench.results.store import claim_folder, load_result, save_result

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from ranks_pool import TINY, custom, run_benchmark
 from torch._subclasses import FakeTensorMode
 
-from distbench.compose import load_config
+from distbench.config.compose import load_config
 from distbench.measure.counting import OpCounter
 from distbench.measure.flops import datasheet_flops
 from distbench.measure.memory import allocations

@@ -9,11 +9,11 @@ import transformers
 from ranks_pool import TINY
 from torch import nn
 
-from distbench.compose import choices, load_config
+from distbench.config.compose import choices, load_config
 from distbench.measure.counting import OpCounter
 from distbench.models.blueprint import loss_of
-from distbench.runtime.checkpointing import apply_checkpointing
-from distbench.workload import build_plain, prepare
+from distbench.transforms.checkpointing import apply_checkpointing
+from distbench.workload.prepare import build_plain, prepare
 
 CPU = torch.device("cpu")
 

@@ -9,13 +9,13 @@ import transformers
 from ranks_pool import TINY, live, run_benchmark
 from test_accuracy import check, miscompiled
 
-from distbench.compose import load_config
+from distbench.compile.compiler import compiling
+from distbench.config.compose import load_config
 from distbench.errors import BadInput
-from distbench.models import decoding
-from distbench.runtime.compiler import compiling
-from distbench.tasks import make_task
-from distbench.tasks.generate import real_lengths
-from distbench.workload import build_model, build_plain, prepare
+from distbench.workload import decoding
+from distbench.workload.prepare import build_model, build_plain, prepare
+from distbench.workload.tasks import make_task
+from distbench.workload.tasks.generate import real_lengths
 
 CPU = torch.device("cpu")
 GENERATE = ("task=generate", "generate.max_new_tokens=4", "compile=eager")

@@ -7,9 +7,9 @@ import pytest
 import torch
 import transformers
 
-from distbench.compose import load_config
+from distbench.config.compose import load_config
 from distbench.errors import BadInput
-from distbench.workload import prepare
+from distbench.workload.prepare import prepare
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 TEXT = Path(__file__).parent / "fixtures" / "prose.txt"

@@ -7,9 +7,9 @@ import pytest
 import torch
 from ranks_pool import TINY, custom, run_benchmark
 
-from distbench.config import CompileConfig
+from distbench.compile.compiler import compiling
+from distbench.config.schema import CompileConfig
 from distbench.errors import InvalidRun
-from distbench.runtime.compiler import compiling
 
 QUICK = ("compile=eager", "accuracy=false")
 

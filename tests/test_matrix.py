@@ -10,7 +10,7 @@ import torch
 from ranks_pool import TINY, RanksPool, custom, live, run_benchmark
 
 from distbench.measure.counting import OpCounter
-from distbench.tasks import make_task
+from distbench.workload.tasks import make_task
 
 PARAMETERS = 158_016  # of the tiny Llama
 BLOCK = 46_208

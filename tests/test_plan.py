@@ -9,10 +9,10 @@ from ranks_pool import RanksPool, custom
 from test_hub import SMALL
 
 from distbench import cli
-from distbench.compose import choices, load_config, load_group
+from distbench.config.compose import choices, load_config, load_group
+from distbench.config.hardware import Hardware, parse_hardware
 from distbench.measure.flops import datasheet_flops
-from distbench.planning.estimate import make_plan
-from distbench.planning.hardware import Hardware, parse_hardware
+from distbench.plan.estimate import make_plan
 
 CPU = Hardware("cpu", "1GiB", device="cpu")
 H100 = parse_hardware(load_group("hardware", "h100") | {"name": "h100"})

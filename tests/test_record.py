@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from distbench.common.secrets import redact
 from distbench.errors import BadInput
-from distbench.jobs.job import Job
+from distbench.guard.job import Job
 from distbench.results import Result, load_result
 from distbench.results.record import Arm, Failure, ModelFacts
-from distbench.results.secrets import redact
 from distbench.results.stats import speedup_interval, t_quantile
 from distbench.results.store import as_json, claim_folder, save_result
-from distbench.results.table import print_result
+from distbench.views.table import print_result
 
 VERSION_1 = Path(__file__).parent / "fixtures" / "result_v1.json"
 

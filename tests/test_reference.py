@@ -13,13 +13,14 @@ from test_timed_graphs import stateful
 
 from distbench.accuracy import check, reference, timed, trial
 from distbench.benchmark import benchmark
-from distbench.compose import load_config
+from distbench.config.compose import load_config
 from distbench.errors import BadInput
-from distbench.jobs.job import Job, first_record
+from distbench.guard.job import Job, first_record
 from distbench.measure import extras, quality
-from distbench.runtime import attempts, checkpointing
-from distbench.tasks import make_task, train
-from distbench.workload import build_plain, prepare
+from distbench.runtime import attempts
+from distbench.transforms import checkpointing
+from distbench.workload.prepare import build_plain, prepare
+from distbench.workload.tasks import make_task, train
 
 CPU = torch.device("cpu")
 

@@ -9,8 +9,8 @@ from made_results import MIB, made_sweep, make_result, save
 from markdown_it import MarkdownIt
 
 from distbench.cli import main
-from distbench.results.report.markdown import escape
-from distbench.results.report.standings import Entry, mark_best_trade_offs
+from distbench.views.report.markdown import escape
+from distbench.views.report.standings import Entry, mark_best_trade_offs
 
 HOSTILE = "=</script><img src=x onerror=\"document.title='ran'\"><a href='//x'>|*b*</a> @all &lt;"
 

@@ -7,10 +7,10 @@ from unittest import mock
 import pytest
 from made_results import make_result
 
-from distbench.jobs.job import Job
-from distbench.jobs.publish import publish
+from distbench.common.secrets import REDACTED, redact
+from distbench.guard.job import Job
+from distbench.guard.publish import publish
 from distbench.results.record import Sharding
-from distbench.results.secrets import REDACTED, redact
 from distbench.results.store import as_json, without_secrets
 
 RANDOM = "9f8a7b6c5d4e3f2a1b0c"
@@ -124,6 +124,6 @@ def test_a_rank_removes_its_config_s_secrets_before_it_cuts_a_message(tmp_path):
 
 def test_the_table_has_no_secret_when_no_disk_takes_the_result(tmp_path, capsys):
     result = make_result(status="fail_to_run", message="401 for Bearer abc123")
-    with mock.patch("distbench.jobs.publish._store", return_value=None):
+    with mock.patch("distbench.guard.publish._store", return_value=None):
         assert publish(tmp_path, result) == 1
     assert f"401 for Bearer {REDACTED}" in capsys.readouterr().out

@@ -11,14 +11,14 @@ import pytest
 from launches import DISTBENCH, FAULTY, ONE_PROCESS, Launch, read_record, run_together, selected, wait_for
 
 from distbench import cli
-from distbench.compose import choices, load_config
-from distbench.jobs.grid import expand, named_sweeps, read_settings
-from distbench.jobs.job import first_record
+from distbench.config.compose import choices, load_config
+from distbench.config.grid import expand, named_sweeps, read_settings
+from distbench.guard.job import first_record
 from distbench.jobs.points import compose_points, place_points
 from distbench.jobs.ranking import print_ranking
-from distbench.models.digests import find_digests
 from distbench.results.record import Arm, Failure
 from distbench.results.store import save_result
+from distbench.workload.digests import find_digests
 
 NO_FILES = Namespace(config_dir=None, config_name="config")
 

@@ -17,8 +17,8 @@ from distbench.accuracy import check, float64, sketch
 from distbench.accuracy.nudge import nudged
 from distbench.accuracy.timed import judge_timed_losses
 from distbench.accuracy.tolerance import deviation, deviations, failures
-from distbench.results.table import print_result
-from distbench.tasks.train import Training
+from distbench.views.table import print_result
+from distbench.workload.tasks.train import Training
 
 SMALL = (
     "model.config.layers=3",

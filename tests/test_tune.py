@@ -12,11 +12,11 @@ from launches import DISTBENCH, Launch, run_together, selected
 from made_results import MIB, make_result
 
 from distbench import cli
-from distbench.compose import load_config
-from distbench.planning.advice import from_trials
-from distbench.planning.search import Candidate, Search
-from distbench.planning.space import find_axes
-from distbench.planning.trials import run_trials
+from distbench.config.compose import load_config
+from distbench.search.advice import from_trials
+from distbench.search.search import Candidate, Search
+from distbench.search.space import find_axes
+from distbench.search.trials import run_trials
 
 TOY = ("model=toy", "model.wrap=auto", "parallel.reshard_after_forward=true", "wandb.mode=disabled")
 

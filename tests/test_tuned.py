@@ -17,14 +17,14 @@ from test_hub import SMALL, hub
 from test_matrix import BLOCK, EAGER_ONLY, PARAMETERS
 from torch import nn
 
-from distbench.compose import load_config
-from distbench.config import LEVERS
+from distbench.config.compose import load_config
+from distbench.config.schema import LEVERS
 from distbench.errors import BadInput
 from distbench.measure.counting import OpCounter
+from distbench.recipe import chunked_loss, shared_memory
 from distbench.runtime.resources import keeping_freed_memory
-from distbench.tasks import make_task
-from distbench.tuning import chunked_loss, shared_memory
-from distbench.workload import prepare
+from distbench.workload.prepare import prepare
+from distbench.workload.tasks import make_task
 
 TUNED = "recipe=tuned"
 TABLE = 512 * 64  # the tiny Llama's embedding, or head

@@ -11,9 +11,10 @@ from made_results import make_result, save
 from wandb_mock import ENTITY, WandbMock
 
 from distbench.cli import main
-from distbench.results import load_result, metrics
-from distbench.results.dashboard import DEFAULT_AXES, swept_keys
+from distbench.commands.dashboard import DEFAULT_AXES, swept_keys
+from distbench.results import load_result
 from distbench.results.setups import flatten
+from distbench.views import metrics
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +81,7 @@ def test_the_same_real_run_goes_through_report_check_and_compare(real_run, tmp_p
 
 LOG_ONLINE = """
 import pathlib, sys
-from distbench.results import tracking
+from distbench.views import tracking
 tracking._ONLINE_LIMIT_S = 300  # on a loaded machine the client may take longer to start than a job waits
 run = tracking.log_to_wandb(pathlib.Path(sys.argv[1]), "auto")
 print(run.mode, run.id, run.url, run.message)

@@ -5,11 +5,11 @@ import sys
 from in_ranks import make_stepper, step_ms
 from serve import serve
 
-from distbench.compose import load_config
+from distbench.compile.compiler import compiling
+from distbench.config.compose import load_config
 from distbench.measure.flops import count_step, find_peak
-from distbench.runtime.compiler import compiling
+from distbench.recipe.apply import tuned_process
 from distbench.runtime.ranks import join
-from distbench.tuning.apply import tuned_process
 
 
 def main(overrides: list[str]) -> None:

@@ -5,10 +5,10 @@ from dataclasses import replace
 from distbench.accuracy.reference import Trial, fits
 from distbench.accuracy.tolerance import failures, kind_of
 from distbench.accuracy.trial import Harness, Yardstick, judge_trial
-from distbench.config import SHARDED, Config, ParallelConfig
+from distbench.config.schema import SHARDED, Config, ParallelConfig
 from distbench.results.record import Stage
 from distbench.runtime.attempts import Setback
-from distbench.workload import Workload
+from distbench.workload.prepare import Workload
 
 
 def blame(

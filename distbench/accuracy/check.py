@@ -26,14 +26,14 @@ from distbench.accuracy.trial import (
     match_tokens,
 )
 from distbench.accuracy.verdict import describe, find_worst, names_of
+from distbench.common.units import format_size, parse_size
 from distbench.errors import is_out_of_memory
 from distbench.measure.steps import Stepper
 from distbench.results.record import Accuracy
 from distbench.runtime.attempts import Setback, attempt
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import free_host_memory, release_memory
-from distbench.units import format_size, parse_size
-from distbench.workload import Workload
+from distbench.workload.prepare import Workload
 
 _SHARE_OF_FREE_MEMORY = 0.8
 _SHORT_LENGTH = 256

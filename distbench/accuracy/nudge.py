@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from distbench.accuracy.sketch import CHUNK_ELEMENTS, as_real
-from distbench.runtime.parallel import local, reshard
+from distbench.parallel.strategy import local, reshard
 
 _FP32_UNITS = 8  # fp32 products add up thousands of terms, so one unit would be less than their rounding
 _INTEGERS = {2: torch.int16, 4: torch.int32}

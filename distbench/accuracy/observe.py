@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from distbench.accuracy.shards import sketch_gradients
 from distbench.accuracy.sketch import sketch, sketch_choices
 from distbench.accuracy.tolerance import Sketches
+from distbench.data.batches import Batch
 from distbench.measure.steps import Stepper
-from distbench.models.batches import Batch
 from distbench.models.weights import seed_everything
-from distbench.runtime.state import State, restore_state, state_tensors
-from distbench.tasks import Task, make_task
-from distbench.tasks.infer import Inference
-from distbench.tasks.train import Training
-from distbench.workload import Workload
+from distbench.parallel.state import State, restore_state, state_tensors
+from distbench.workload.prepare import Workload
+from distbench.workload.tasks import Task, make_task
+from distbench.workload.tasks.infer import Inference
+from distbench.workload.tasks.train import Training
 
 Leader = dict[str, Tensor]  # the logits by which generation chooses; the first pass fills an empty one
 

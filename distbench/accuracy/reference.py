@@ -17,16 +17,16 @@ from distbench.accuracy.observe import Leader, infer, sketch_outputs, sketch_sta
 from distbench.accuracy.shards import add_over_ranks
 from distbench.accuracy.sketch import as_real, sketch, sketch_part
 from distbench.accuracy.tolerance import Sketches, deviations, kind_of
-from distbench.config import SHARDED
-from distbench.models.batches import Batch
+from distbench.config.schema import SHARDED
+from distbench.data.batches import Batch
+from distbench.data.labels import CrossEntropies
 from distbench.models.blueprint import loss_of
 from distbench.models.weights import seed_everything
+from distbench.parallel.state import restore_state, save_state
 from distbench.runtime.precision import cast, map_tensors
 from distbench.runtime.ranks import Ranks
-from distbench.runtime.state import restore_state, save_state
-from distbench.tasks.infer import without_labels
-from distbench.tasks.labels import CrossEntropies
-from distbench.workload import Workload, build_plain, count_parameters
+from distbench.workload.prepare import Workload, build_plain, count_parameters
+from distbench.workload.tasks.infer import without_labels
 
 _RANDOM_SETTINGS = ("drop", "jitter")
 # Bytes a parameter in training.
@@ -111,7 +111,7 @@ def run_reference(trial: Trial, rank: int) -> Reference:
     context = partial(in_float64, workload.precision.products, most_saved)
     state, leader, tokens = save_state(model), Leader(), []
     if task == "generate":
-        from distbench.models.decoding import encoder_paths
+        from distbench.workload.decoding import encoder_paths
 
         # Around the model alone: the search must draw and round as it does for the arms.
         for part in map(model.get_submodule, ["", *encoder_paths(model)]):

@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from distbench.accuracy.sketch import sketch_part
 from distbench.accuracy.tolerance import Sketches
-from distbench.config import SHARDED
-from distbench.runtime import parallel
+from distbench.config.schema import SHARDED
+from distbench.parallel import strategy as parallel
 from distbench.runtime.ranks import Ranks
-from distbench.tasks.train import Training
-from distbench.workload import Workload
+from distbench.workload.prepare import Workload
+from distbench.workload.tasks.train import Training
 
 
 @dataclass(frozen=True)

@@ -24,10 +24,10 @@ from distbench.accuracy.tolerance import (
     judge,
     typical_error,
 )
+from distbench.data.batches import Batch
 from distbench.measure.steps import Stepper
-from distbench.models.batches import Batch
 from distbench.models.weights import seed_everything
-from distbench.runtime.state import State, restore_state, save_state
+from distbench.parallel.state import State, restore_state, save_state
 
 _MOST_NUDGES = 4
 _MOST_DRAWS = 8  # where each pass draws other masks, so that the noise is itself noisy

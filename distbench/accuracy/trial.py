@@ -19,16 +19,16 @@ from distbench.accuracy.reference import Reference, Trial
 from distbench.accuracy.shards import whole_weights
 from distbench.accuracy.tolerance import Deviations, Finding, Sketches, deviations, failures, is_exact, judge
 from distbench.accuracy.update import judge_update
-from distbench.jobs.job import Job
+from distbench.compile.compiler import Compiler
+from distbench.guard.job import Job
 from distbench.measure.steps import Stepper
-from distbench.runtime import parallel
+from distbench.parallel import strategy as parallel
+from distbench.parallel.state import moved_state, restore_state, save_state
 from distbench.runtime.attempts import attempt
-from distbench.runtime.compiler import Compiler
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import release_memory
-from distbench.runtime.state import moved_state, restore_state, save_state
-from distbench.tasks.train import Training
-from distbench.workload import build_model
+from distbench.workload.prepare import build_model
+from distbench.workload.tasks.train import Training
 
 T = TypeVar("T")
 REFERENCE, MOVED_REFERENCE = "fp64", "fp64 after a step"

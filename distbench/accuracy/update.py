@@ -11,8 +11,8 @@ from torch import Tensor
 
 from distbench.accuracy.sketch import CHUNK_ELEMENTS, as_real
 from distbench.accuracy.tolerance import FLOORS, NOISE_MULTIPLE, Finding
-from distbench.runtime.parallel import local
-from distbench.tasks.train import Training
+from distbench.parallel.strategy import local
+from distbench.workload.tasks.train import Training
 
 # AdamW's defaults. Its two moments cancel with their corrections in the first step.
 _WEIGHT_DECAY, _EPSILON = 0.01, 1e-8

@@ -10,10 +10,10 @@ from typing import NoReturn
 
 import yaml
 
-from distbench.compose import choices, load_config
-from distbench.config import Config
+from distbench.common.secrets import redact
+from distbench.config.compose import choices, load_config
+from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.results.secrets import redact
 
 _HELP = """\
 usage: torchrun [--nproc-per-node N] -m distbench [KEY=VALUE ...]

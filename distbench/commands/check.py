@@ -5,14 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from distbench.common.console import CommandParser, one_line, percentage, print_lines
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
+from distbench.gates.expectations import EXIT_CODES, IMPROVED, UNLISTED, check
+from distbench.gates.expected import Expected, blank_expected, read_expected
+from distbench.gates.update import update
 from distbench.results.finding import find_launches
-from distbench.results.gates.expectations import EXIT_CODES, IMPROVED, UNLISTED, check
-from distbench.results.gates.expected import Expected, blank_expected, read_expected
-from distbench.results.gates.update import update
 from distbench.results.setups import Setup, group_launches, label_setups
 from distbench.results.store import write_atomically
-from distbench.results.terminal import CommandParser, one_line, percentage, print_lines
 
 _MOST_IGNORED = 50
 

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from distbench.common.console import CommandParser, one_line, percentage, print_lines
+from distbench.common.units import format_size
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, EXIT_INCONCLUSIVE, unknown
-from distbench.results.finding import Launch, find_sides
-from distbench.results.gates.findings import (
+from distbench.gates.findings import (
     FAILED,
     IMPROVED,
     INCONCLUSIVE,
@@ -21,12 +22,11 @@ from distbench.results.gates.findings import (
     Rules,
     worst,
 )
-from distbench.results.gates.pairing import pair_setups
-from distbench.results.gates.verdicts import ASPECTS, Judgement, judge
-from distbench.results.gates.work import FOUND, is_among
+from distbench.gates.pairing import pair_setups
+from distbench.gates.verdicts import ASPECTS, Judgement, judge
+from distbench.gates.work import FOUND, is_among
+from distbench.results.finding import Launch, find_sides
 from distbench.results.setups import Setup, group_launches, label_setups, short_key, show
-from distbench.results.terminal import CommandParser, one_line, percentage, print_lines
-from distbench.units import format_size
 
 _MOST_NOTE_CHARACTERS = 1000  # room for the causes of several kinds of failure
 

@@ -6,11 +6,11 @@ import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from distbench.common.console import CommandParser, one_line, print_lines
+from distbench.common.secrets import redact
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput, first_line, unknown
 from distbench.results.finding import find_launches
-from distbench.results.secrets import redact
 from distbench.results.setups import group_launches, varying_keys
-from distbench.results.terminal import CommandParser, one_line, print_lines
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace
@@ -78,7 +78,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _typed_axes(text: str) -> list[str]:
-    from distbench.config import known_keys
+    from distbench.config.schema import known_keys
 
     known = {*known_keys(), "world_size"}
     axes = []

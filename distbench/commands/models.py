@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass
 from rich import box
 from rich.table import Table
 
-from distbench.arguments import Parser
-from distbench.compose import choices, load_config
-from distbench.config import GENERATING_KINDS, Config
+from distbench.commands.arguments import Parser
+from distbench.config.compose import choices, load_config
+from distbench.config.schema import GENERATING_KINDS, Config
 from distbench.errors import EXIT_GOOD, BadInput
-from distbench.results.table import make_console, plain
+from distbench.views.table import make_console, plain
 
 _TEMPLATES = ("custom", "hf")
 

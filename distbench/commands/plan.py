@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import asdict
 
-from distbench.compose import choices
+from distbench.common.console import print_lines
+from distbench.common.secrets import redact
+from distbench.common.units import format_size
+from distbench.config.compose import choices
+from distbench.config.grid import read_settings
 from distbench.errors import EXIT_GOOD
-from distbench.jobs.grid import read_settings
 from distbench.jobs.points import command_parser
-from distbench.planning.record import Plan
-from distbench.planning.request import read_request
-from distbench.results.secrets import redact
-from distbench.results.table import describe_run
-from distbench.results.terminal import print_lines
-from distbench.units import format_size
+from distbench.results.plan import Plan
+from distbench.search.request import read_request
+from distbench.views.table import describe_run
 
 _DESCRIPTION = """\
 Runs one step of the real model on fake tensors, as rank 0 of a fake group, and estimates its peak memory,
@@ -32,7 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     options = parser.parse_intermixed_args(arguments)
     request = read_request(read_settings(options.overrides), options)
-    from distbench.planning.estimate import make_plan  # only now, so that a mistyped key is refused at once
+    from distbench.plan.estimate import make_plan  # only now, so that a mistyped key is refused at once
 
     world_size = request.world_size or 1
     with redirect_stdout(sys.stderr):  # a model's prints must not mix with the JSON

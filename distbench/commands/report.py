@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from distbench.common.console import CommandParser, print_lines
 from distbench.errors import EXIT_GOOD, BadInput
 from distbench.results.finding import find_launches
-from distbench.results.report.contents import gather_contents
-from distbench.results.report.markdown import render_markdown
-from distbench.results.report.page import render_page
 from distbench.results.store import write_atomically
-from distbench.results.terminal import CommandParser, print_lines
 from distbench.results.upstream import upstream_csvs
+from distbench.views.report.contents import gather_contents
+from distbench.views.report.markdown import render_markdown
+from distbench.views.report.page import render_page
 
 
 def main(arguments: Sequence[str]) -> int:

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from distbench.config.grid import Settings, read_settings, whole_number
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, BadInput
+from distbench.guard.progress import say
 from distbench.jobs import torchrun
 from distbench.jobs.checker import Checker
-from distbench.jobs.grid import Settings, read_settings, whole_number
 from distbench.jobs.points import command_parser, compose_points, output_folder, wandb_group
-from distbench.jobs.progress import say
 from distbench.jobs.ranking import print_ranking
 from distbench.jobs.supervise import Interruption, supervise
 from distbench.results.store import refuse_existing

@@ -5,9 +5,11 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
+from distbench.common.secrets import redact
+from distbench.config.grid import expand, read_settings, whole_number
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
+from distbench.guard.progress import say
 from distbench.jobs.checker import Checker
-from distbench.jobs.grid import expand, read_settings, whole_number
 from distbench.jobs.points import (
     Point,
     add_retry_option,
@@ -18,12 +20,10 @@ from distbench.jobs.points import (
     place_points,
     stored_result,
 )
-from distbench.jobs.progress import say
 from distbench.jobs.ranking import print_ranking
 from distbench.jobs.sbatch import SLURM_KEYS, fit_to_nodes, sbatch_file, sbatch_of, write_tasks
-from distbench.results.secrets import redact
 from distbench.results.store import refuse_existing
-from distbench.results.table import plain
+from distbench.views.table import plain
 
 _DESCRIPTION = """\
 Sends a run to SLURM as a job, or a sweep as a job array, and prints the job id last. The same sweep

@@ -10,10 +10,13 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from distbench.commands.run import refuse_nodes
+from distbench.common.processes import Stopwatch, share_cores
+from distbench.config.grid import MAX_POINTS, expand, named_sweeps, read_settings, whole_number
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
+from distbench.guard.progress import say
 from distbench.jobs import torchrun
 from distbench.jobs.checker import Checker
-from distbench.jobs.grid import MAX_POINTS, expand, named_sweeps, read_settings, whole_number
 from distbench.jobs.points import (
     Point,
     add_retry_option,
@@ -25,10 +28,7 @@ from distbench.jobs.points import (
     set_aside,
     stored_result,
 )
-from distbench.jobs.processes import Stopwatch, share_cores
-from distbench.jobs.progress import say
 from distbench.jobs.ranking import outcome, print_ranking
-from distbench.jobs.run import refuse_nodes
 from distbench.jobs.supervise import WIND_DOWN_S, Interruption, supervise
 from distbench.results.owner import local_process
 

@@ -5,23 +5,23 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from distbench.common.processes import share_cores, usable_cpus
+from distbench.common.units import parse_seconds, parse_size
+from distbench.config.grid import Settings, read_settings, whole_number
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
+from distbench.guard.progress import say
 from distbench.jobs.checker import Checker
-from distbench.jobs.grid import Settings, read_settings, whole_number
 from distbench.jobs.points import command_parser, compose_points, output_folder
-from distbench.jobs.processes import share_cores, usable_cpus
-from distbench.jobs.progress import say
 from distbench.jobs.sbatch import SLURM_KEYS
 from distbench.jobs.supervise import Interruption
-from distbench.planning import advice
-from distbench.planning.launching import Launcher, refuse_without_slurm
-from distbench.planning.planner import Planner
-from distbench.planning.remedies import find_remedies
-from distbench.planning.request import Request, read_request
-from distbench.planning.search import Search
-from distbench.planning.space import find_axes, take_choices
-from distbench.planning.trials import run_trials
-from distbench.units import parse_seconds, parse_size
+from distbench.search import advice
+from distbench.search.launching import Launcher, refuse_without_slurm
+from distbench.search.planner import Planner
+from distbench.search.remedies import find_remedies
+from distbench.search.request import Request, read_request
+from distbench.search.search import Search
+from distbench.search.space import find_axes, take_choices
+from distbench.search.trials import run_trials
 
 _DESCRIPTION = """\
 Searches batch_size, checkpointing, parallel.reshard_after_forward, the HSDP shape, model.wrap and recipe.

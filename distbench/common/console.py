@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import NoReturn
 
 from distbench.errors import BadInput
-from distbench.results.table import plain
+from distbench.views.table import plain
 
 
 class CommandParser(argparse.ArgumentParser):

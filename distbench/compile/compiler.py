@@ -20,13 +20,13 @@ from torch import nn
 from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch._dynamo.utils import counters, graph_break_reasons, guard_failures
 
-from distbench.config import EXPORTED, CompileConfig
+from distbench.compile.export import Program, check_exporter, export
+from distbench.compile.flatten import flatten
+from distbench.compile.router_logits import collects_router_logits, with_plain_collector
+from distbench.config.schema import EXPORTED, CompileConfig
 from distbench.errors import BadInput, InvalidRun, first_line, unknown
 from distbench.results.record import Compilation
-from distbench.runtime import checkpointing
-from distbench.runtime.export import Program, check_exporter, export
-from distbench.runtime.flatten import flatten
-from distbench.runtime.router_logits import collects_router_logits, with_plain_collector
+from distbench.transforms import checkpointing
 
 # Blocks share their code, and dynamo's limit is per code object: each variant of a block (encoder,
 # decoder, dropout on or off, frozen weights) uses up one of the default 8.
@@ -114,8 +114,8 @@ class Compiler:
         self.scope = "block" if self.settings.scope == "block" and blocks else "model"
         paths = blocks if self.scope == "block" else [""]
         if generates:  # these import transformers
-            from distbench.models.decoding import encoder_paths
-            from distbench.runtime.layer_view import as_first_layer
+            from distbench.compile.layer_view import as_first_layer
+            from distbench.workload.decoding import encoder_paths
 
             paths = paths if self.scope == "block" else ["", *encoder_paths(module)]
         collects = self.scope == "block" and collects_router_logits(module)

@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distbench.config import CompileConfig
+from distbench.compile.flatten import flatten, unflatten
+from distbench.config.schema import CompileConfig
 from distbench.errors import BadInput
-from distbench.runtime.flatten import flatten, unflatten
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 _ONNX_PACKAGES = ("onnx", "onnxruntime", "onnxscript")

@@ -19,9 +19,9 @@ from hydra.errors import HydraException
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from distbench.config import FOREIGN, Config, known_keys, parse_config, unknown_key
+from distbench.common.textfile import read_text
+from distbench.config.schema import FOREIGN, Config, known_keys, parse_config, unknown_key
 from distbench.errors import BadInput, first_line, unknown
-from distbench.textfile import read_text
 
 GROUPS = ("model", "parallel", "compile")
 # Paths and names hold spaces, brackets and accents, which Hydra's grammar would refuse or reinterpret.
@@ -32,7 +32,7 @@ MAX_YAML_FILES = 1000
 
 def conf_dir() -> Path:
     """conf/ lies inside the package in a wheel, and beside it in a checkout."""
-    package = Path(__file__).resolve().parent
+    package = Path(__file__).resolve().parents[1]
     return package / "conf" if (package / "conf").is_dir() else package.parent / "conf"
 
 

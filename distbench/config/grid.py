@@ -7,9 +7,9 @@ from pathlib import Path
 
 import yaml
 
-from distbench.compose import MAX_YAML_CHARACTERS, conf_dir, sweep_values
+from distbench.common.textfile import read_text
+from distbench.config.compose import MAX_YAML_CHARACTERS, conf_dir, sweep_values
 from distbench.errors import BadInput, first_line, unknown
-from distbench.textfile import read_text
 
 MAX_POINTS = 10_000
 Settings = dict[str, str]  # values by key, as typed

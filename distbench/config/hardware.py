@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from distbench.compose import load_group
-from distbench.config import Count, Schema, explain
+from distbench.common.units import parse_size
+from distbench.config.compose import load_group
+from distbench.config.grid import Settings
+from distbench.config.schema import Count, Schema, explain
 from distbench.errors import unknown
-from distbench.jobs.grid import Settings
-from distbench.units import parse_size
 
 Rate = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
+from distbench.common.units import parse_size
 from distbench.errors import BadInput, unknown
-from distbench.units import parse_size
 
 MAX_STEPS = 100_000
 # "3" is a number as people type it, but true is not 1.

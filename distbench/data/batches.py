@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from distbench.config import TEXT_KINDS, Config
+from distbench.config.schema import TEXT_KINDS, Config
+from distbench.data.corpus import MAX_TOKENS, read_tokens
 from distbench.errors import BadInput
 from distbench.models.blueprint import import_function
-from distbench.models.corpus import MAX_TOKENS, read_tokens
 from distbench.models.weights import mix_seed
 
 Batch = dict[str, Any]

@@ -7,8 +7,8 @@ from typing import TextIO
 
 import numpy as np
 
+from distbench.common.textfile import open_text
 from distbench.errors import BadInput
-from distbench.textfile import open_text
 
 MAX_TOKENS = 2**23  # a run that needs more starts again from the beginning
 MAX_RECORD_CHARACTERS = 2**26

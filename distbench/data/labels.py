@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from distbench.models.batches import Batch, Labelling
+from distbench.data.batches import Batch, Labelling
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The commands that pass or fail results: `compare` and `check`."""
+"""Passes or fails results, for `compare` and `check`."""

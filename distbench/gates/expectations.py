@@ -6,9 +6,9 @@ from statistics import geometric_mean
 from typing import Any
 
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, EXIT_INCONCLUSIVE
-from distbench.results.gates.columns import COUNTS, FIGURES, RATIOS, UPSTREAM_STATUSES, VARIANTS
-from distbench.results.gates.expected import Expected
-from distbench.results.gates.matching import Match, match_rows
+from distbench.gates.columns import COUNTS, FIGURES, RATIOS, UPSTREAM_STATUSES, VARIANTS
+from distbench.gates.expected import Expected
+from distbench.gates.matching import Match, match_rows
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.setups import Setup, failure_cause
 from distbench.results.stats import launch_interval

@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from distbench.common.textfile import read_text
 from distbench.errors import BadInput, unknown
-from distbench.results.gates.columns import (
+from distbench.gates.columns import (
     COUNTS,
     CPU_FORMATS,
     FIGURES,
@@ -23,7 +24,6 @@ from distbench.results.gates.columns import (
     why_ignored,
 )
 from distbench.results.upstream import as_cell, csv_line, upstream_dtype
-from distbench.textfile import read_text
 
 MAX_CHARACTERS = 16_000_000
 MAX_ROWS = 50_000

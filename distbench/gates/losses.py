@@ -5,8 +5,8 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
-from distbench.results.gates.findings import INCONCLUSIVE, NOT_COMPARABLE, REGRESSED, UNCHANGED, Finding
-from distbench.results.gates.work import changed_facts, changed_settings, is_among
+from distbench.gates.findings import INCONCLUSIVE, NOT_COMPARABLE, REGRESSED, UNCHANGED, Finding
+from distbench.gates.work import changed_facts, changed_settings, is_among
 from distbench.results.health import diverging_loss, last_third, timed_losses
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from distbench.results.gates.columns import SELECTORS
-from distbench.results.gates.expected import Expected, Row
+from distbench.gates.columns import SELECTORS
+from distbench.gates.expected import Expected, Row
 from distbench.results.setups import Setup
 from distbench.results.upstream import selectors_of
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from distbench.results.gates.work import HARDWARE, HARMLESS, is_among, is_chosen
+from distbench.gates.work import HARDWARE, HARMLESS, is_among, is_chosen
 from distbench.results.setups import ABSENT, RESOLVED_LATE, Facts, Setup, launch_identity
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean, geometric_mean, median
 
-from distbench.results.gates.findings import (
+from distbench.gates.findings import (
     IMPROVED,
     INCONCLUSIVE,
     NOT_COMPARABLE,
@@ -15,7 +15,7 @@ from distbench.results.gates.findings import (
     judge_launches,
     side_of,
 )
-from distbench.results.gates.work import changed_settings
+from distbench.gates.work import changed_settings
 from distbench.results.health import stalled_steps
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup, arm_figure

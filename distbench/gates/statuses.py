@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
-from distbench.results.gates.findings import (
+from distbench.gates.findings import (
     IMPROVED,
     INCONCLUSIVE,
     NOT_COMPARABLE,

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from distbench.results.gates.columns import COUNTS, RATIOS, SELECTORS, UPSTREAM_STATUSES
-from distbench.results.gates.expectations import ACCIDENTS, expected_failure
-from distbench.results.gates.expected import Expected, Row
-from distbench.results.gates.matching import differences, match_rows
+from distbench.gates.columns import COUNTS, RATIOS, SELECTORS, UPSTREAM_STATUSES
+from distbench.gates.expectations import ACCIDENTS, expected_failure
+from distbench.gates.expected import Expected, Row
+from distbench.gates.matching import differences, match_rows
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.setups import Setup
 from distbench.results.upstream import (

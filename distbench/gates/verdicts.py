@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
-from distbench.results.gates.findings import (
+from distbench.gates.findings import (
     ADDED,
     FAILED,
     IMPROVED,
@@ -24,11 +24,11 @@ from distbench.results.gates.findings import (
     side_of,
     worst,
 )
-from distbench.results.gates.losses import judge_losses
-from distbench.results.gates.pairing import Pair
-from distbench.results.gates.speed import assumed_noise, judge_speed
-from distbench.results.gates.statuses import judge_statuses
-from distbench.results.gates.work import differences, judge_work, other_hardware, other_work, refusal
+from distbench.gates.losses import judge_losses
+from distbench.gates.pairing import Pair
+from distbench.gates.speed import assumed_noise, judge_speed
+from distbench.gates.statuses import judge_statuses
+from distbench.gates.work import differences, judge_work, other_hardware, other_work, refusal
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup, arm_figure
 from distbench.results.stats import launch_ratio

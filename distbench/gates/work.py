@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from distbench.config import Config
-from distbench.results.gates.findings import NOT_COMPARABLE, Finding
+from distbench.config.schema import Config
+from distbench.gates.findings import NOT_COMPARABLE, Finding
 from distbench.results.record import Result
 from distbench.results.setups import ABSENT, RESOLVED_LATE, Facts, Setup, flatten, short_key
 
@@ -75,7 +75,7 @@ def is_chosen(setup: Setup, key: str) -> bool:
 
 @cache
 def _defaults() -> Facts:
-    from distbench.compose import conf_dir  # Hydra is slow to import, and few comparisons get here
+    from distbench.config.compose import conf_dir  # Hydra is slow to import, and few comparisons get here
 
     stored = yaml.safe_load((conf_dir() / "config.yaml").read_text(encoding="utf-8"))
     return flatten(_schema_defaults(Config)) | flatten(stored)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from distbench.jobs.processes import descendants
+from distbench.common.processes import descendants
 
 _BUSY_SHARE = 0.02  # of one core; low, since a crowded machine gives a busy process little
 _BUSY_BYTES_PER_S = 500_000

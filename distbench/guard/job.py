@@ -10,13 +10,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from distbench.config import Config
+from distbench.common.secrets import redact
+from distbench.config.schema import Config
 from distbench.errors import BadInput, InvalidRun, ModelFault, is_out_of_memory
-from distbench.jobs.causes import explain_error, view_write
-from distbench.jobs.progress import Progress, complain
+from distbench.guard.causes import explain_error, view_write
+from distbench.guard.progress import Progress, complain
 from distbench.results.owner import this_process
 from distbench.results.record import Failure, ModelFacts, Result, Status
-from distbench.results.secrets import redact
 from distbench.results.store import RESULT_FILE, save_result
 
 if TYPE_CHECKING:

@@ -5,8 +5,8 @@ import threading
 import time
 from contextlib import suppress
 
-from distbench.results.secrets import redact
-from distbench.results.table import plain
+from distbench.common.secrets import redact
+from distbench.views.table import plain
 
 _HEARTBEAT_S = 30.0
 _LEAST_GAP_S = 5.0

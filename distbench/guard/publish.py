@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from distbench.errors import EXIT_FAILED, EXIT_GOOD
-from distbench.jobs.progress import complain
+from distbench.guard.progress import complain
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.store import RESULT_FILE, save_result, without_secrets
-from distbench.results.table import plain, print_result
-from distbench.results.tracking import describe, log_to_wandb
+from distbench.views.table import plain, print_result
+from distbench.views.tracking import describe, log_to_wandb
 
 RESCUE_PREFIX = "distbench-rescued-"
 

@@ -18,15 +18,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
-from distbench.config import Config
+from distbench.common.processes import descendants, ending_signals, kill, on_ending_signals
+from distbench.config.schema import Config
 from distbench.errors import EXIT_FAILED, BadInput
-from distbench.jobs import watchdog
-from distbench.jobs.activity import Glimpse, Place, glimpse, is_working
-from distbench.jobs.job import Job, Work, first_record
-from distbench.jobs.processes import descendants, ending_signals, kill, on_ending_signals
-from distbench.jobs.progress import complain
-from distbench.jobs.publish import publish
-from distbench.jobs.wire import Wire, listen
+from distbench.guard import watchdog
+from distbench.guard.activity import Glimpse, Place, glimpse, is_working
+from distbench.guard.job import Job, Work, first_record
+from distbench.guard.progress import complain
+from distbench.guard.publish import publish
+from distbench.guard.wire import Wire, listen
 from distbench.results.owner import this_process
 from distbench.results.record import Failure
 from distbench.results.store import as_json, claim_folder

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from distbench.jobs.causes import explain_death, explain_hang
-from distbench.jobs.wire import Message
+from distbench.guard.causes import explain_death, explain_hang
+from distbench.guard.wire import Message
 from distbench.results.record import Failure, Status
 
 _MOST_STACKS = 8

@@ -19,13 +19,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from distbench.common.processes import Stopwatch, kill, on_ending_signals
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED
-from distbench.jobs.job import MOST_TRACEBACK_CHARACTERS, Job, has_figures, withdraw
-from distbench.jobs.processes import Stopwatch, kill, on_ending_signals
-from distbench.jobs.progress import complain
-from distbench.jobs.publish import publish
-from distbench.jobs.verdict import Evidence, judge
-from distbench.jobs.wire import Message, Wire
+from distbench.guard.job import MOST_TRACEBACK_CHARACTERS, Job, has_figures, withdraw
+from distbench.guard.progress import complain
+from distbench.guard.publish import publish
+from distbench.guard.verdict import Evidence, judge
+from distbench.guard.wire import Message, Wire
 from distbench.results.owner import HEARTBEAT_S, local_process
 from distbench.results.record import Owner
 from distbench.results.store import RESULT_FILE, from_json, read_as_stored
@@ -52,7 +52,7 @@ def start(
     # It is no rank, and must not look like one to wandb or to somebody who searches the process list.
     environment = {name: value for name, value in os.environ.items() if name not in ("RANK", "LOCAL_RANK")}
     return subprocess.Popen(
-        [sys.executable, "-m", "distbench.jobs.watchdog"],
+        [sys.executable, "-m", "distbench.guard.watchdog"],
         env=environment | {_SETTINGS: json.dumps(settings)},
         stdin=subprocess.DEVNULL,
         pass_fds=[listener.fileno()],

@@ -1,1 +1,1 @@
-"""Running a benchmark as a job that always ends with a result."""
+"""Launches runs: on this machine, as a sweep, or through SLURM."""

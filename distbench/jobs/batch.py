@@ -9,8 +9,10 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from distbench.common.textfile import read_text
+from distbench.config.grid import read_settings
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput
-from distbench.jobs.grid import read_settings
+from distbench.guard.progress import complain, say
 from distbench.jobs.points import (
     belongs_to_this_job,
     command_parser,
@@ -19,11 +21,9 @@ from distbench.jobs.points import (
     set_aside,
     stored_result,
 )
-from distbench.jobs.progress import complain, say
 from distbench.jobs.supervise import Interruption, supervise
 from distbench.results.record import GOOD_STATUSES
 from distbench.results.store import refuse_existing
-from distbench.textfile import read_text
 
 _MOST_POINTS_CHARACTERS = 100_000_000
 

@@ -14,11 +14,11 @@ from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from distbench.config import Config
+from distbench.common.processes import usable_cpus
+from distbench.config.schema import Config
 from distbench.errors import BadInput
+from distbench.guard.progress import say
 from distbench.jobs.points import Point, counter, is_due, refusal, stored_result
-from distbench.jobs.processes import usable_cpus
-from distbench.jobs.progress import say
 
 _IMPORT_ALLOWANCE_S = 120
 _UNCHECKED_KEYS = ("seed", "timeout", "output_dir", "wandb")  # points that differ only in these are one
@@ -151,7 +151,7 @@ def _count_devices(config: Config) -> int:
 
 def _prepare(config: Config, nodes: int, nproc: int, here: bool) -> bool:
     from distbench.runtime.ranks import choose_device
-    from distbench.workload import prepare
+    from distbench.workload.prepare import prepare
 
     if not here and config.device != "cpu":
         config = _without_gpu(config)
@@ -160,8 +160,8 @@ def _prepare(config: Config, nodes: int, nproc: int, here: bool) -> bool:
 
 
 def _find_digests(config: Config) -> dict[str, str]:
-    from distbench.models.digests import UNREADABLE, find_digests
-    from distbench.models.sources import module_of
+    from distbench.workload.digests import UNREADABLE, find_digests
+    from distbench.workload.sources import module_of
 
     for function in filter(None, (config.model.build, config.model.batch)):
         # As in a run, since a module may extend the path that its own imports are found on.

@@ -11,14 +11,14 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from distbench.arguments import Parser, add_config_options
-from distbench.compose import load_config
-from distbench.config import Config
+from distbench.commands.arguments import Parser, add_config_options
+from distbench.common.secrets import redact
+from distbench.config.compose import load_config
+from distbench.config.grid import Settings, whole_number
+from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.jobs.grid import Settings, whole_number
-from distbench.jobs.progress import say
+from distbench.guard.progress import say
 from distbench.results.record import GOOD_STATUSES, Failure, Result
-from distbench.results.secrets import redact
 from distbench.results.store import RESULT_FILE, load_result, new_folder, save_result
 
 MAX_PROCESSES_A_NODE = 1024

@@ -10,10 +10,10 @@ from statistics import median
 from rich import box
 from rich.table import Table
 
+from distbench.common.units import format_size
 from distbench.jobs.points import LAUNCH_KEYS, Point, stored_result
 from distbench.results.record import GOOD_STATUSES, Arm, Result
-from distbench.results.table import make_console, plain
-from distbench.units import format_size
+from distbench.views.table import make_console, plain
 
 _MOST_REASON_CHARACTERS = 200
 

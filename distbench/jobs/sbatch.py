@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from distbench.compose import conf_dir
+from distbench.config.compose import conf_dir
+from distbench.config.grid import Settings, whole_number
 from distbench.errors import BadInput
-from distbench.jobs.grid import Settings, whole_number
+from distbench.guard.progress import say
 from distbench.jobs.points import MAX_PROCESSES_A_NODE, Point, refusal
-from distbench.jobs.progress import say
 
 _PASSED_ON = ("partition", "account", "time", "qos", "constraint", "reservation", "mem", "job_name")
 SLURM_KEYS = (*_PASSED_ON, "gpus_per_node", "cpus_per_node", "setup", "max_parallel")

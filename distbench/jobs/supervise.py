@@ -15,12 +15,12 @@ from pathlib import Path
 
 import psutil
 
+from distbench.common.processes import Stopwatch, adopt_orphans, descendants, kill, on_ending_signals
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput
-from distbench.jobs.job import first_record
+from distbench.guard.job import first_record
+from distbench.guard.progress import complain
+from distbench.guard.publish import RESCUE_PREFIX, publish
 from distbench.jobs.points import Point, belongs_to_this_job
-from distbench.jobs.processes import Stopwatch, adopt_orphans, descendants, kill, on_ending_signals
-from distbench.jobs.progress import complain
-from distbench.jobs.publish import RESCUE_PREFIX, publish
 from distbench.results.owner import is_abandoned
 from distbench.results.record import GOOD_STATUSES, Failure, Status
 from distbench.results.store import RESULT_FILE, read_as_stored, save_result
@@ -120,7 +120,7 @@ def _await_watchdog(others: set[psutil.Process], interruption: Interruption) -> 
     for process in set(descendants()) - others:
         clock = Stopwatch()
         with suppress(psutil.Error):
-            while "distbench.jobs.watchdog" in process.cmdline() and clock.read() < WIND_DOWN_S:
+            while "distbench.guard.watchdog" in process.cmdline() and clock.read() < WIND_DOWN_S:
                 if interruption.insists:
                     return
                 time.sleep(0.1)

@@ -12,8 +12,8 @@ import threading
 import time
 from collections.abc import Sequence
 
+from distbench.common.processes import share_cores
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD
-from distbench.jobs.processes import share_cores
 
 
 def command(nproc: int) -> list[str]:

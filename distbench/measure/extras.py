@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import nn
 
+from distbench.compile.compiler import Compiler
+from distbench.data.batches import Labelling
+from distbench.data.labels import has_labels
 from distbench.errors import BadInput, ModelFault, is_out_of_memory
-from distbench.jobs.job import Job
+from distbench.guard.job import Job
 from distbench.measure.quality import evaluate, probe_labelling
-from distbench.models.batches import Labelling
+from distbench.parallel.lockstep import in_lockstep
 from distbench.runtime.attempts import Setback, Stranded, attempt
-from distbench.runtime.compiler import Compiler
-from distbench.runtime.lockstep import in_lockstep
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import release_memory
-from distbench.tasks.labels import has_labels
-from distbench.workload import Workload, build_model
+from distbench.workload.prepare import Workload, build_model
 
 
 def open_model(workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -> tuple[nn.Module, Workload]:

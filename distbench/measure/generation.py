@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor, nn
 
+from distbench.data.batches import Batch
 from distbench.errors import BadInput
-from distbench.models.batches import Batch
 from distbench.models.hub import load_tokenizer
-from distbench.tasks.generate import Generation
-from distbench.workload import Workload
+from distbench.workload.prepare import Workload
+from distbench.workload.tasks.generate import Generation
 
 _PROMPT_TOKENS_SHOWN = 16
 

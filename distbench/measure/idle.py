@@ -18,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from distbench.results.record import Result
 from distbench.runtime.ranks import Ranks
-from distbench.workload import Workload
+from distbench.workload.prepare import Workload
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.ParameterDict)
 # These hand a tensor's values to Python, which may then choose what runs.

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from distbench.config import FOREIGN
+from distbench.compile.compiler import uses_cuda_graphs
+from distbench.config.schema import FOREIGN
 from distbench.measure.steps import Stepper
 from distbench.measure.tracing import quiet_profiler
+from distbench.parallel.strategy import local_bytes
 from distbench.results.record import Arm, RankFigures, Sharding
-from distbench.runtime.compiler import uses_cuda_graphs
-from distbench.runtime.parallel import local_bytes
-from distbench.tasks.train import Mark, unmarked
+from distbench.workload.tasks.train import Mark, unmarked
 
 _MOST_PROBES = 4
 _PAUSE_S = 0.01

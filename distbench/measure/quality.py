@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distbench.models.batches import IGNORED_LABEL, Batch, Labelling
+from distbench.compile.compiler import Compiler
+from distbench.data.batches import IGNORED_LABEL, Batch, Labelling
+from distbench.data.labels import find_labelling
 from distbench.models.blueprint import loss_of
-from distbench.runtime.compiler import Compiler
-from distbench.runtime.parallel import reshard
+from distbench.parallel.strategy import reshard
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import free_host_memory
-from distbench.tasks.labels import find_labelling
-from distbench.workload import Workload
+from distbench.workload.prepare import Workload
 
 MOST_LOGITS = 2**28  # at one time, where the timed step need not hold them all
 _BYTES_A_LOGIT = 12  # its own, and those of the loss's two copies in fp32

@@ -10,16 +10,16 @@ from dataclasses import dataclass, field
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from distbench.compile.compiler import Compiler, uses_cuda_graphs
+from distbench.data.batches import Batch
 from distbench.errors import InvalidRun
-from distbench.jobs.job import Job
-from distbench.models.batches import Batch
-from distbench.runtime import lockstep
-from distbench.runtime.compiler import Compiler, uses_cuda_graphs
+from distbench.guard.job import Job
+from distbench.parallel import lockstep
+from distbench.parallel.view_writes import watching_views
 from distbench.runtime.ranks import Ranks
-from distbench.runtime.view_writes import watching_views
-from distbench.tasks import Task
-from distbench.tasks.infer import Decoded
-from distbench.workload import Workload
+from distbench.workload.prepare import Workload
+from distbench.workload.tasks import Task
+from distbench.workload.tasks.infer import Decoded
 
 _MOST_EXTRA_WARMUPS = 3  # for guards that settle late; a model that needs more recompiles for ever
 _MOST_SCALE_HALVINGS = 24

@@ -7,12 +7,12 @@ from statistics import fmean, median
 
 import numpy as np
 
-from distbench.config import Config
+from distbench.config.schema import Config
 from distbench.errors import InvalidRun
 from distbench.measure.steps import Sample, Stepper, why_recompiled
 from distbench.results.record import Arm, Result
 from distbench.results.stats import speedup_interval
-from distbench.tasks.infer import Decoded
+from distbench.workload.tasks.infer import Decoded
 
 _PERCENTILES = (50, 90, 99)
 

@@ -1,1 +1,1 @@
-"""Building models, filling their weights and making their batches."""
+"""Builds models, supplies their weights, and finds their blocks."""

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from distbench.config import ModelConfig
+from distbench.config.schema import ModelConfig
 from distbench.errors import BadInput, first_line, unknown
 
 

@@ -15,10 +15,10 @@ from torch import nn
 from transformers.models.auto import modeling_auto
 from transformers.utils import cached_file
 
-from distbench.config import ModelConfig
+from distbench.common.textfile import read_text
+from distbench.config.schema import ModelConfig
 from distbench.errors import BadInput, first_line, is_out_of_memory, unknown
 from distbench.models.blueprint import Blueprint
-from distbench.textfile import read_text
 
 # In the order of preference for a config that names no architecture and has several heads.
 _HEADS = {

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import nn
 
-from distbench.config import WRAP_POLICIES, ModelConfig
+from distbench.config.schema import WRAP_POLICIES, ModelConfig
 from distbench.errors import BadInput, unknown
 from distbench.models.weights import names_of_parameters
 

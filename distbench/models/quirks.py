@@ -5,8 +5,8 @@ from dataclasses import replace
 import yaml
 from torch import nn
 
-from distbench.compose import conf_dir
-from distbench.config import ModelConfig
+from distbench.config.compose import conf_dir
+from distbench.config.schema import ModelConfig
 
 
 def with_known_quirks(model: ModelConfig, module: nn.Module) -> ModelConfig:

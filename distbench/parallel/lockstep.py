@@ -19,9 +19,9 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group
 from torch.nn.parallel import DistributedDataParallel
 
 from distbench.errors import FIND_UNUSED, UNUSED_UNDER_DDP, ModelFault
-from distbench.runtime.parallel import CAN_REDUCE_UNUSED
+from distbench.parallel.state import restore_state, save_state
+from distbench.parallel.strategy import CAN_REDUCE_UNUSED
 from distbench.runtime.ranks import Ranks
-from distbench.runtime.state import restore_state, save_state
 
 _ADVICE = FIND_UNUSED if CAN_REDUCE_UNUSED else "parallel=ddp"
 PROBED_BATCHES = 16  # a run with the default steps draws 12

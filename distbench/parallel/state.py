@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn.parallel import DistributedDataParallel
 
-from distbench.runtime.parallel import local, reshard
+from distbench.parallel.strategy import local, reshard
 
 _MOST_FROZEN_ELEMENTS = 2**16  # a router's bias may be a frozen parameter; a frozen matrix is a weight
 

@@ -14,7 +14,7 @@ from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_s
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
-from distbench.config import Config, ParallelConfig
+from distbench.config.schema import Config, ParallelConfig
 from distbench.errors import BadInput
 from distbench.results.record import Sharding
 from distbench.runtime.precision import Precision

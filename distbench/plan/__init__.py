@@ -1,1 +1,1 @@
-"""`plan` and `tune`: what a run would need and how fast it would be, without running it."""
+"""Estimates what a run would need and how fast it would be, from a step on fake tensors."""

@@ -10,16 +10,16 @@ from operator import or_
 
 import torch
 
-from distbench.config import Config
+from distbench.config.hardware import Hardware
+from distbench.config.schema import Config
 from distbench.errors import BadInput, first_line
 from distbench.measure.idle import describe_idle
-from distbench.planning.hardware import Hardware
-from distbench.planning.ledger import Ledger
-from distbench.planning.record import KINDS, Plan, Speed
-from distbench.planning.simulate import Trace, simulate
-from distbench.planning.speed import communicated, step_seconds
+from distbench.plan.ledger import Ledger
+from distbench.plan.simulate import Trace, simulate
+from distbench.plan.speed import communicated, step_seconds
+from distbench.results.plan import KINDS, Plan, Speed
 from distbench.runtime.fake import fake_ranks
-from distbench.workload import Workload, prepare
+from distbench.workload.prepare import Workload, prepare
 
 _CPU = torch.device("cpu")
 

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from distbench.compose import choices, load_group
-from distbench.config import Config
+from distbench.common.processes import threads_each, usable_cpus
+from distbench.config.compose import choices, load_group
+from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.jobs.processes import threads_each, usable_cpus
 from distbench.measure.flops import datasheet_flops, matmul_rate
 from distbench.runtime.precision import resolve_precision
 from distbench.runtime.ranks import choose_device

@@ -11,17 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from distbench.config import CompileConfig, Config
+from distbench.compile.compiler import Compiler
+from distbench.config.schema import CompileConfig, Config
 from distbench.measure.idle import Reads
 from distbench.models.weights import Skeleton
-from distbench.planning.ledger import Ledger, Record, Stretch
-from distbench.planning.stand_ins import BucketedGradients, gpu_kernels, only_first_shards
-from distbench.runtime.compiler import Compiler
+from distbench.plan.ledger import Ledger, Record, Stretch
+from distbench.plan.stand_ins import BucketedGradients, gpu_kernels, only_first_shards
+from distbench.recipe.shared_memory import WINDOW_BYTES
 from distbench.runtime.ranks import Ranks
-from distbench.tasks import make_task
-from distbench.tasks.train import Training
-from distbench.tuning.shared_memory import WINDOW_BYTES
-from distbench.workload import Workload, assemble, make_skeleton
+from distbench.workload.prepare import Workload, assemble, make_skeleton
+from distbench.workload.tasks import make_task
+from distbench.workload.tasks.train import Training
 
 _ENDS = 2  # blocks at each end of a stack, whose prefetching differs from the middle's
 _OUTSIDE = "outside"

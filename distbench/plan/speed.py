@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 
 import torch
 
-from distbench.config import Config
+from distbench.config.hardware import Hardware
+from distbench.config.schema import Config
 from distbench.measure.counting import COLLECTIVES
-from distbench.planning.hardware import Hardware
-from distbench.planning.ledger import Stretch
-from distbench.planning.simulate import Trace, most_rounds
-from distbench.workload import Workload
+from distbench.plan.ledger import Stretch
+from distbench.plan.simulate import Trace, most_rounds
+from distbench.workload.prepare import Workload
 
 
 class _RateUnknown(Exception):

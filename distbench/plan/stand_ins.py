@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distbench.planning.ledger import Ledger
+from distbench.plan.ledger import Ledger
 from distbench.runtime.fake import FakeTensor
 
 _aten = torch.ops.aten

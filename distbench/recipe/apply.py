@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from distbench.runtime.compiler import Compiler
+from distbench.compile.compiler import Compiler
+from distbench.models.layout import Layout
+from distbench.recipe.chunked_loss import Kernel, apply_chunked_loss, exponentiate
+from distbench.recipe.levers import Tuning
+from distbench.recipe.shared_memory import use_shared_memory
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import keeping_freed_memory
-from distbench.runtime.wrap import Layout
-from distbench.tuning.chunked_loss import Kernel, apply_chunked_loss, exponentiate
-from distbench.tuning.levers import Tuning
-from distbench.tuning.shared_memory import use_shared_memory
 
 
 def tune_module(module: nn.Module, tuning: Tuning, compiler: Compiler) -> None:

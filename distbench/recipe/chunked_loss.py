@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from distbench.models.batches import IGNORED_LABEL
+from distbench.data.batches import IGNORED_LABEL
 
 LEAST_CHUNK_TOKENS = 256  # each chunk streams the whole weight three times
 MOST_CHUNKS = 8  # each one rounds a half-precision gradient once more

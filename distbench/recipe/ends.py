@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distbench.data.batches import Batch
 from distbench.errors import first_line
-from distbench.models.batches import Batch
 from distbench.models.blueprint import loss_of
+from distbench.recipe.chunked_loss import targets_of
 from distbench.runtime.fake import fake_mode
-from distbench.tuning.chunked_loss import targets_of
 
 _PROBE_SPREAD = 10  # wide enough for a soft cap on the logits to show
 

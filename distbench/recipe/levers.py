@@ -8,13 +8,13 @@ from functools import cache
 
 from torch import nn
 
-from distbench.config import LEVERS, Config
+from distbench.config.schema import LEVERS, Config
+from distbench.data.batches import Batches
 from distbench.errors import BadInput
-from distbench.models.batches import Batches
+from distbench.models.layout import Layout, untied
+from distbench.recipe import shared_memory
+from distbench.recipe.ends import NoPlainHead, find_end, find_label_shift
 from distbench.runtime.precision import Precision
-from distbench.runtime.wrap import Layout, untied
-from distbench.tuning import shared_memory
-from distbench.tuning.ends import NoPlainHead, find_end, find_label_shift
 
 _PROBE_LENGTH = 8
 

@@ -1,4 +1,4 @@
-"""The record of a run, its storage and its views. Nothing here imports torch."""
+"""The record of a run, its storage, and sets of results. Nothing here imports torch."""
 
 from distbench.results.record import Result
 from distbench.results.store import load_result

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
+from distbench.common.secrets import redact
+from distbench.common.textfile import read_text
 from distbench.errors import BadInput
 from distbench.results.owner import is_abandoned
 from distbench.results.record import SCHEMA_VERSION, Failure, Result
-from distbench.results.secrets import redact
-from distbench.textfile import read_text
 
 RESULT_FILE = "result.json"
 MAX_RESULT_CHARACTERS = 256_000_000

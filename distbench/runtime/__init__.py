@@ -1,1 +1,1 @@
-"""The process group, and what is applied to a model: sharding, checkpointing, compiling."""
+"""This process: its device, its peers, its memory and its dtypes."""

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from distbench.runtime.parallel import device_mesh
+from distbench.parallel.strategy import device_mesh
 from distbench.runtime.ranks import Ranks
 
 __all__ = ["FakeTensor", "active_fake_mode", "fake_mode", "fake_ranks", "finished_collective"]

@@ -10,13 +10,13 @@ from statistics import geometric_mean
 from rich import box
 from rich.table import Table
 
-from distbench.jobs.grid import Settings
-from distbench.planning.search import NEGLIGIBLE, Candidate
-from distbench.planning.trials import Trial
-from distbench.results.secrets import redact
-from distbench.results.table import make_console, plain
-from distbench.results.terminal import print_lines
-from distbench.units import format_size
+from distbench.common.console import print_lines
+from distbench.common.secrets import redact
+from distbench.common.units import format_size
+from distbench.config.grid import Settings
+from distbench.search.search import NEGLIGIBLE, Candidate
+from distbench.search.trials import Trial
+from distbench.views.table import make_console, plain
 
 _SHOWN_PLANS = 8
 _PLAN_RESOLUTION = 0.95  # estimates nearer than this say nothing about the order

@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from distbench.config.grid import Settings
 from distbench.errors import BadInput
+from distbench.guard.progress import say
 from distbench.jobs import torchrun
-from distbench.jobs.grid import Settings
 from distbench.jobs.points import Point, compose_points, is_due, place_points, set_aside, stored_result
-from distbench.jobs.progress import say
 from distbench.jobs.ranking import outcome
 from distbench.jobs.sbatch import fit_to_nodes, sbatch_of, write_tasks
 from distbench.jobs.supervise import Interruption, supervise
-from distbench.planning.search import Candidate
 from distbench.results.record import Result
+from distbench.search.search import Candidate
 
 _POLL_S = 3
 _MOST_UNANSWERED_POLLS = 100

@@ -5,17 +5,17 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
-from distbench.compose import load_group
-from distbench.config import Config
+from distbench.common.processes import usable_cpus
+from distbench.config.compose import load_group
+from distbench.config.grid import Settings
+from distbench.config.hardware import Hardware, parse_hardware
+from distbench.config.schema import Config
 from distbench.errors import BadInput
+from distbench.guard.progress import Progress
 from distbench.jobs.checker import Checker
-from distbench.jobs.grid import Settings
 from distbench.jobs.points import compose_points
-from distbench.jobs.processes import usable_cpus
-from distbench.jobs.progress import Progress
-from distbench.planning.hardware import Hardware, parse_hardware
-from distbench.planning.record import Plan
-from distbench.planning.request import Request
+from distbench.results.plan import Plan
+from distbench.search.request import Request
 
 _MOST_CHILDREN = 8  # each takes about 0.4 GiB
 
@@ -90,7 +90,7 @@ def _hardware(_config: Config, request: Request, world_size: int) -> Hardware:
 def _plan(config: Config, hardware: Hardware, world_size: int) -> Plan:
     import torch
 
-    from distbench.planning.estimate import make_plan
+    from distbench.plan.estimate import make_plan
 
     torch.set_num_threads(1)  # the other cores are planning too
     return make_plan(config, hardware, world_size)

@@ -3,12 +3,12 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
+from distbench.common.units import format_size
+from distbench.config.grid import Settings
 from distbench.errors import BadInput
-from distbench.jobs.grid import Settings
-from distbench.planning.planner import Planner
-from distbench.planning.record import Plan
-from distbench.planning.search import Candidate
-from distbench.units import format_size
+from distbench.results.plan import Plan
+from distbench.search.planner import Planner
+from distbench.search.search import Candidate
 
 _MOST_RANKS = 4096
 _LEAST_LENGTH = 8

@@ -6,11 +6,11 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-from distbench.config import Config
+from distbench.config.grid import Settings, whole_number
+from distbench.config.hardware import Hardware, parse_hardware, take_hardware
+from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.jobs.grid import Settings, whole_number
 from distbench.jobs.points import compose_points
-from distbench.planning.hardware import Hardware, parse_hardware, take_hardware
 
 MAX_WORLD_SIZE = 2**17
 
@@ -29,7 +29,7 @@ class Request:
     def find_hardware(self, world_size: int) -> Hardware:
         if not self.is_local:
             return parse_hardware(self.hardware)
-        from distbench.planning.local import local_hardware
+        from distbench.plan.local import local_hardware
 
         return parse_hardware(local_hardware(self.config, world_size) | self.hardware)
 

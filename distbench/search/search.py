@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from distbench.config.grid import Settings
 from distbench.errors import BadInput
-from distbench.jobs.grid import Settings
-from distbench.planning.record import Plan
-from distbench.planning.space import Axis
+from distbench.results.plan import Plan
+from distbench.search.space import Axis
 
 Position = tuple[int, ...]  # an index on each axis
 MOST_PLANNED_WHOLE = 48  # a larger space is climbed instead

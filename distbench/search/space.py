@@ -1,9 +1,9 @@
 """The settings that `tune` chooses among. A key that the user typed keeps the value, or values, typed."""
 
-from distbench.compose import sweep_values
-from distbench.config import SHARDED, Config
+from distbench.config.compose import sweep_values
+from distbench.config.grid import Settings, whole_number
+from distbench.config.schema import SHARDED, Config
 from distbench.errors import BadInput
-from distbench.jobs.grid import Settings, whole_number
 
 SEARCHED = (
     "batch_size",

@@ -7,9 +7,9 @@ from statistics import geometric_mean
 
 import numpy as np
 
-from distbench.planning.search import Candidate
 from distbench.results.record import GOOD_STATUSES, Arm, Result
 from distbench.results.stats import LAUNCH_NOISE, disturbance, launch_ratio
+from distbench.search.search import Candidate
 
 # (candidate, whether to check its accuracy) for each launch; each gives a result, or None if it never ran.
 Launch = Callable[[Sequence[tuple[Candidate, bool]]], list[Result | None]]

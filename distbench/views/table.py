@@ -9,9 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from distbench.common.units import format_size
 from distbench.results.health import diverging_loss, stalled_steps
 from distbench.results.record import GOOD_STATUSES, Accuracy, Arm, Compilation, Result, StepProfile
-from distbench.units import format_size
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _LOG_WIDTH = 110

@@ -18,11 +18,11 @@ from typing import Literal
 
 import psutil
 
+from distbench.common.secrets import redact
 from distbench.errors import first_line
-from distbench.results import metrics
 from distbench.results.record import GOOD_STATUSES, Result, WandbRun
-from distbench.results.secrets import redact
 from distbench.results.store import load_result
+from distbench.views import metrics
 
 _INIT_TIMEOUT_S = 6  # the client tries about three times
 _FINISH_TIMEOUT_S = 15

@@ -10,9 +10,9 @@ import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from distbench.config import GENERATING_KINDS, Config, GenerateConfig
+from distbench.config.schema import GENERATING_KINDS, Config, GenerateConfig
+from distbench.data.batches import Batch, position_limit
 from distbench.errors import BadInput
-from distbench.models.batches import Batch, position_limit
 
 # transformers renamed it.
 CACHE = (

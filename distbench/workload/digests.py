@@ -14,11 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from distbench.config import Config
+from distbench.common.textfile import read_text
+from distbench.config.schema import Config
+from distbench.data.corpus import read_pieces
 from distbench.errors import BadInput
-from distbench.models.corpus import read_pieces
-from distbench.models.sources import canonical_source, files_behind, with_imports
-from distbench.textfile import read_text
+from distbench.workload.sources import canonical_source, files_behind, with_imports
 
 UNREADABLE = "unreadable"
 MOST_TEXT_CHARACTERS = 2**26  # 8 for each token that the longest run reads

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.torch_version import TorchVersion
 
-from distbench.config import SHARDED
+from distbench.config.schema import SHARDED
 from distbench.errors import BadInput
 from distbench.runtime.precision import Precision
 

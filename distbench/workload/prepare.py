@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distbench.config import SHARDED, Config, ParallelConfig
+from distbench.compile.compiler import Compiler, check_backend, keep_eager, resolve_settings
+from distbench.config.schema import SHARDED, Config, ParallelConfig
+from distbench.data.batches import Batch, Batches, Labelling, find_batches
 from distbench.errors import BadInput
-from distbench.models.batches import Batch, Batches, Labelling, find_batches
 from distbench.models.blueprint import Blueprint, find_blueprint, loss_of
+from distbench.models.layout import Layout, find_layout, untied, with_units
 from distbench.models.quirks import with_known_quirks
 from distbench.models.weights import Skeleton, build_skeleton, filler, names_of_parameters
+from distbench.parallel import strategy as parallel
+from distbench.parallel.lockstep import PROBED_BATCHES, has_unused_parameters
+from distbench.recipe.apply import tune_module, tune_units
+from distbench.recipe.levers import Tuning, find_tuning
 from distbench.results.record import ModelFacts
-from distbench.runtime import parallel
-from distbench.runtime.checkpointing import apply_checkpointing
-from distbench.runtime.compiler import Compiler, check_backend, keep_eager, resolve_settings
-from distbench.runtime.dtypes import dtype_changes
-from distbench.runtime.lockstep import PROBED_BATCHES, has_unused_parameters
 from distbench.runtime.precision import Precision, cast, place, resolve_precision
 from distbench.runtime.ranks import Ranks
-from distbench.runtime.wrap import Layout, find_layout, untied, with_units
-from distbench.tuning.apply import tune_module, tune_units
-from distbench.tuning.levers import Tuning, find_tuning
+from distbench.transforms.checkpointing import apply_checkpointing
+from distbench.workload.dtypes import dtype_changes
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def prepare(
     )
     if config.task != "generate":
         return workload
-    from distbench.models import decoding  # transformers takes seconds to import
+    from distbench.workload import decoding  # transformers takes seconds to import
 
     decoding.check_can_generate(module, blueprint.kind, config.model.name)
     if blueprint.kind == "speech_seq2seq":
@@ -192,7 +192,7 @@ def build_plain(
 
 def _allow_generation(module: nn.Module, config: Config) -> None:
     if config.task == "generate":
-        from distbench.models.decoding import allow_generation
+        from distbench.workload.decoding import allow_generation
 
         allow_generation(module)
 

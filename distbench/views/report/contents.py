@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from distbench.common.units import format_size
 from distbench.results.finding import Launch
 from distbench.results.health import diverging_loss, stalled_steps
 from distbench.results.record import GOOD_STATUSES, REDUCED_PASS
-from distbench.results.report.standings import Contest, Entry, Margin, hold_contests, name_workloads
 from distbench.results.setups import (
     Setup,
     arm_figure,
@@ -19,7 +19,7 @@ from distbench.results.setups import (
     show,
     varying_keys,
 )
-from distbench.units import format_size
+from distbench.views.report.standings import Contest, Entry, Margin, hold_contests, name_workloads
 
 _MATRIX_KEYS = ("task", "parallel.name", "compile.name", "compile.scope", "precision", "versions.torch")
 

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from distbench.results.report.contents import Contents, entry_name, lead_sentences, rate_text, table_columns
-from distbench.results.terminal import one_line
+from distbench.common.console import one_line
+from distbench.views.report.contents import Contents, entry_name, lead_sentences, rate_text, table_columns
 
 # GitHub takes 65,536 characters in a comment.
 _ROOM = {"winners": 12_000, "failures": 12_000, "table": 36_000}

@@ -7,10 +7,10 @@ from typing import Any
 from jinja2 import Environment, StrictUndefined
 
 from distbench.results.record import Result
-from distbench.results.report import contents as said
-from distbench.results.report.contents import Contents
-from distbench.results.report.standings import Entry, scaling_curves
 from distbench.results.setups import flatten, show
+from distbench.views.report import contents as said
+from distbench.views.report.contents import Contents
+from distbench.views.report.standings import Entry, scaling_curves
 
 
 def render_page(contents: Contents) -> str:

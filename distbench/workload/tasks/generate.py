@@ -10,13 +10,13 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from distbench.config import SHARDED
-from distbench.models import decoding
-from distbench.models.batches import Batch
+from distbench.config.schema import SHARDED
+from distbench.data.batches import Batch
 from distbench.models.weights import mix_seed
-from distbench.tasks.infer import Decoded, Inference
-from distbench.tasks.train import Mark, unmarked
-from distbench.workload import Workload
+from distbench.workload import decoding
+from distbench.workload.prepare import Workload
+from distbench.workload.tasks.infer import Decoded, Inference
+from distbench.workload.tasks.train import Mark, unmarked
 
 
 class Clock(transformers.StoppingCriteria):

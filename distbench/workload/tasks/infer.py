@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from distbench.models.batches import Batch
-from distbench.runtime.parallel import local_bytes
-from distbench.tasks.train import Mark, unmarked
-from distbench.workload import Workload
+from distbench.data.batches import Batch
+from distbench.parallel.strategy import local_bytes
+from distbench.workload.prepare import Workload
+from distbench.workload.tasks.train import Mark, unmarked
 
 _LOSS_KEYS = ("labels", "return_loss")
 

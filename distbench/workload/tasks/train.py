@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
-from distbench.config import Config
-from distbench.models.batches import Batch
+from distbench.config.schema import Config
+from distbench.data.batches import Batch
+from distbench.data.labels import weigh
 from distbench.models.blueprint import loss_of
-from distbench.runtime import parallel
-from distbench.tasks.labels import weigh
-from distbench.workload import Workload
+from distbench.parallel import strategy as parallel
+from distbench.workload.prepare import Workload
 
 Mark = Callable[[str], AbstractContextManager[Any]]  # labels a part of a step for the profiler
 FIRST_LOSS_SCALE = 2.0**16

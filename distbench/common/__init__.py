@@ -1,0 +1,1 @@
+"""The console, secrets, text files, units and processes. Nothing here knows what a benchmark is."""

@@ -1,0 +1,1 @@
+"""The compile back ends: those of dynamo, and the exported ones."""

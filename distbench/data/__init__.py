@@ -1,0 +1,1 @@
+"""Makes batches, from random numbers or from a text file."""

@@ -1,0 +1,1 @@
+"""The watchdog of one run, which sees to it that the run ends and leaves a result."""

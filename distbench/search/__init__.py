@@ -1,0 +1,1 @@
+"""What `tune` does: plans candidates, measures the most promising, and advises."""

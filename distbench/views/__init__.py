@@ -1,0 +1,1 @@
+"""Shows results: as a table, as a report, and in wandb."""
