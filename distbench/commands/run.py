@@ -10,7 +10,7 @@ from distbench.guard.progress import say
 from distbench.jobs import torchrun
 from distbench.jobs.checker import Checker
 from distbench.jobs.points import command_parser, compose_points, output_folder, wandb_group
-from distbench.jobs.ranking import print_ranking
+from distbench.jobs.summary import print_ranking
 from distbench.jobs.supervise import Interruption, supervise
 from distbench.results.store import refuse_existing
 

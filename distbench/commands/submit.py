@@ -20,7 +20,7 @@ from distbench.jobs.points import (
     place_points,
     stored_result,
 )
-from distbench.jobs.ranking import print_ranking
+from distbench.jobs.summary import print_ranking
 from distbench.jobs.sbatch import SLURM_KEYS, fit_to_nodes, sbatch_file, sbatch_of, write_tasks
 from distbench.results.store import refuse_existing
 from distbench.views.table import plain

@@ -28,7 +28,7 @@ from distbench.jobs.points import (
     set_aside,
     stored_result,
 )
-from distbench.jobs.ranking import outcome, print_ranking
+from distbench.jobs.summary import outcome, print_ranking
 from distbench.jobs.supervise import WIND_DOWN_S, Interruption, supervise
 from distbench.results.owner import local_process
 

@@ -13,7 +13,7 @@ from distbench.errors import BadInput
 from distbench.guard.progress import say
 from distbench.jobs import torchrun
 from distbench.jobs.points import Point, compose_points, is_due, place_points, set_aside, stored_result
-from distbench.jobs.ranking import outcome
+from distbench.jobs.summary import outcome
 from distbench.jobs.sbatch import fit_to_nodes, sbatch_of, write_tasks
 from distbench.jobs.supervise import Interruption, supervise
 from distbench.results.record import Result
