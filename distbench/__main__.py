@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from distbench.commands.arguments import read_arguments
+from distbench.common.console import complain
 from distbench.config.schema import Config
 from distbench.errors import EXIT_BAD_INPUT, EXIT_GOOD, BadInput
 from distbench.guard.job import Job
-from distbench.guard.progress import complain
 from distbench.guard.rank import run_rank
 
 if TYPE_CHECKING:

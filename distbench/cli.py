@@ -1,31 +1,30 @@
-"""The `distbench` command. Each subcommand is a module with `main(arguments) -> exit code`."""
+"""The `distbench` command. Each subcommand is the module of its name in distbench/commands."""
 
 import importlib
 import sys
 from collections.abc import Sequence
 
 from distbench import __version__
-from distbench.common.secrets import redact
+from distbench.common.console import complain
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput, unknown
-from distbench.views.table import plain
 
 # Modules are imported on demand, so that the commands that need no torch start at once.
 COMMANDS = {
-    "run": ("distbench.commands.run", "start and supervise one benchmark, with a process for each GPU"),
-    "sweep": ("distbench.commands.sweep", "run a grid of benchmarks, or resume one"),
-    "submit": ("distbench.commands.submit", "send a run or a sweep to SLURM"),
-    "plan": ("distbench.commands.plan", "estimate memory and speed before any GPU is booked"),
-    "tune": ("distbench.commands.tune", "find the fastest configuration that fits"),
-    "models": ("distbench.commands.models", "list the catalogue"),
-    "check": ("distbench.commands.check", "hold results against an expected file"),
-    "compare": ("distbench.commands.compare", "judge one set of results against another"),
-    "report": ("distbench.commands.report", "write an HTML page, Markdown and CSV files"),
-    "dashboard": ("distbench.commands.dashboard", "create the comparison workspace in wandb"),
+    "run": "start and supervise one benchmark, with a process for each GPU",
+    "sweep": "run a grid of benchmarks, or resume one",
+    "submit": "send a run or a sweep to SLURM",
+    "plan": "estimate memory and speed before any GPU is booked",
+    "tune": "find the fastest configuration that fits",
+    "models": "list the catalogue",
+    "check": "hold results against an expected file",
+    "compare": "judge one set of results against another",
+    "report": "write an HTML page, Markdown and CSV files",
+    "dashboard": "create the comparison workspace in wandb",
 }
 
 
 def _usage() -> str:
-    listed = "\n".join(f"  {name:<10} {summary}" for name, (_, summary) in COMMANDS.items())
+    listed = "\n".join(f"  {name:<10} {summary}" for name, summary in COMMANDS.items())
     return (
         f"usage: distbench COMMAND [--help] ...\n\ncommands:\n{listed}\n\n"
         "One benchmark: torchrun [--nproc-per-node N] -m distbench KEY=VALUE ...\n"
@@ -41,9 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if name not in COMMANDS:
             raise unknown("command", name, COMMANDS)
-        return importlib.import_module(COMMANDS[name][0]).main(rest)
+        return importlib.import_module(f"distbench.commands.{name}").main(rest)
     except BadInput as error:
-        print(f"distbench: {plain(redact(str(error)))}", file=sys.stderr)
+        complain(error)
         return EXIT_BAD_INPUT
     except KeyboardInterrupt:
         return EXIT_FAILED

@@ -1,1 +1,1 @@
-"""One file for each command of `distbench`. Each has `main(arguments)`, which returns the exit code."""
+"""One file a command. `parse(arguments)` reads its command line and changes nothing, and `main` runs it."""

@@ -1,16 +1,13 @@
 """The command line of one benchmark."""
 
-import argparse
-import os
-import sys
 import textwrap
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import NoReturn
 
 import yaml
 
 from distbench.common.secrets import redact
+from distbench.config.command_line import ConfigFiles, keys_parser
 from distbench.config.compose import choices, load_config
 from distbench.config.schema import Config
 from distbench.errors import BadInput
@@ -53,23 +50,9 @@ exit codes: 0 good, 1 the run failed, 2 bad input. `distbench --help` lists the 
 """
 
 
-class Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message}; see --help")
-
-
-def add_config_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="also look for YAML files there")
-    parser.add_argument(
-        "--config-name", "-cn", metavar="NAME", default="config", help="the file to start from"
-    )
-
-
 def read_arguments(arguments: Sequence[str]) -> Config | str:
     """The config to run, or the text that --help or --cfg asks for."""
-    parser = Parser(add_help=False, allow_abbrev=False)
-    add_config_options(parser)
+    parser = keys_parser("", "", "", add_help=False)
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job"])
     parser.add_argument("--resolve", action="store_true")  # Hydra's; values are always resolved here
@@ -81,9 +64,7 @@ def read_arguments(arguments: Sequence[str]) -> Config | str:
     if options.multirun:
         raise BadInput("--multirun would share processes between points; use `distbench sweep` instead")
     config = load_config(options.overrides, options.config_dir, options.config_name)
-    if options.config_dir:
-        # A YAML file there may name a module that lies beside it.
-        sys.path.append(os.path.abspath(os.path.expanduser(options.config_dir)))
-    return (
-        yaml.safe_dump(redact(asdict(config)), sort_keys=False, allow_unicode=True) if options.cfg else config
-    )
+    ConfigFiles(options.config_dir).add_to_path()
+    if options.cfg:
+        return yaml.safe_dump(redact(asdict(config)), sort_keys=False, allow_unicode=True)
+    return config

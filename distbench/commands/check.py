@@ -1,11 +1,13 @@
 """`distbench check RESULTS... --expected FILE.csv`: results against stored expectations."""
 
+import argparse
 import os
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from distbench.common.console import CommandParser, one_line, percentage, print_lines
+from distbench.common.console import one_line, print_lines
+from distbench.config.command_line import Parser, percentage
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
 from distbench.gates.expectations import EXIT_CODES, IMPROVED, UNLISTED, check
 from distbench.gates.expected import Expected, blank_expected, read_expected
@@ -17,8 +19,8 @@ from distbench.results.store import write_atomically
 _MOST_IGNORED = 50
 
 
-def main(arguments: Sequence[str]) -> int:
-    parser = CommandParser(
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = Parser(
         "check",
         "Holds results against an expected file in one of the formats of PyTorch's benchmark harness.",
         "exit codes: 0 as expected or better, 1 a failure or a missing result, 2 bad input, 3 inconclusive",
@@ -35,7 +37,11 @@ def main(arguments: Sequence[str]) -> int:
         metavar="PERCENT",
         help="how far a speed-up may fall short (default: 5)",
     )
-    options = parser.parse_intermixed_args(arguments)
+    return parser.parse_intermixed_args(arguments)
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = parse(arguments)
     path = Path(options.expected).expanduser()
     is_blank = not os.path.exists(path) or (os.path.isfile(path) and os.path.getsize(path) == 0)
     expected = blank_expected(path) if options.update and is_blank else read_expected(path)

@@ -1,23 +1,21 @@
 """`distbench models`: the catalogue, with parameters counted on the meta device."""
 
+import argparse
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 
-from rich import box
-from rich.table import Table
-
-from distbench.commands.arguments import Parser
+from distbench.common.console import make_console, make_table, plain
+from distbench.config.command_line import Parser
 from distbench.config.compose import choices, load_config
 from distbench.config.schema import GENERATING_KINDS, Config
 from distbench.errors import EXIT_GOOD, BadInput
-from distbench.views.table import make_console, plain
 
 _TEMPLATES = ("custom", "hf")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ModelSummary:
     name: str
     parameters: int | None  # None without the extra that builds it
     wrap: list[str]
@@ -31,7 +29,7 @@ def catalogue_names() -> list[str]:
     return sorted(names, key=lambda name: (name.startswith("hf_"), name.lower()))
 
 
-def describe(config: Config) -> Entry:
+def describe(config: Config) -> ModelSummary:
     import torch
 
     from distbench.models.blueprint import find_blueprint
@@ -44,18 +42,22 @@ def describe(config: Config) -> Entry:
         parameters = None
     wrap = [model.wrap] if isinstance(model.wrap, str) else model.wrap
     tasks = ["train", "infer", *(["generate"] if model.kind in GENERATING_KINDS else [])]
-    return Entry(model.name, parameters, wrap, tasks, config.batch_size, config.seq_len)
+    return ModelSummary(model.name, parameters, wrap, tasks, config.batch_size, config.seq_len)
+
+
+def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("models", "Lists the catalogue.", see="--help", allow_abbrev=True)
+    parser.add_argument("--json", action="store_true", help="print it as JSON")
+    return parser.parse_args(arguments)
 
 
 def main(arguments: Sequence[str]) -> int:
-    parser = Parser(prog="distbench models", description="Lists the catalogue.")
-    parser.add_argument("--json", action="store_true", help="print it as JSON")
-    as_json = parser.parse_args(arguments).json
+    as_json = parse(arguments).json
     entries = [describe(load_config([f"model={name}"])) for name in catalogue_names()]
     if as_json:
         print(json.dumps([asdict(entry) for entry in entries], indent=1))
         return EXIT_GOOD
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = make_table()
     table.add_column("name", no_wrap=True)
     table.add_column("parameters", justify="right", no_wrap=True)
     table.add_column("batch", justify="right", no_wrap=True)

@@ -1,29 +1,44 @@
-"""What the commands that read results share at the terminal."""
+"""Everything that writes to a terminal. Users' text reaches it without escapes or markup."""
 
-import argparse
 import os
+import re
 import sys
 from collections.abc import Iterable
-from typing import NoReturn
+from contextlib import suppress
 
-from distbench.errors import BadInput
-from distbench.views.table import plain
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from distbench.common.secrets import redact
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+_LOG_WIDTH = 110
 
 
-class CommandParser(argparse.ArgumentParser):
-    def __init__(self, command: str, description: str, epilog: str | None = None) -> None:
-        super().__init__(f"distbench {command}", description=description, epilog=epilog, allow_abbrev=False)
-
-    def error(self, message: str) -> NoReturn:
-        raise BadInput(f"{message}; see {self.prog} --help")
+def plain(text: object, style: str = "") -> Text:
+    """Users' text, with neither markup nor terminal escapes."""
+    return Text(_CONTROL_CHARACTERS.sub(" ", str(text)), style=style)
 
 
-def percentage(text: str) -> float:
-    """`5` or `5%` as 0.05."""
-    value = float(text.removesuffix("%"))
-    if not 0 <= value < 100:
-        raise argparse.ArgumentTypeError(f"{text} is not a percentage from 0 to below 100")
-    return value / 100
+def make_console() -> Console:
+    console = Console(highlight=False)
+    return console if console.is_terminal else Console(highlight=False, width=_LOG_WIDTH)
+
+
+def make_table(compact: bool = True) -> Table:
+    return Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=compact)
+
+
+def say(text: object) -> None:
+    """Writes a line to stderr, without secrets."""
+    with suppress(OSError):  # a closed terminal or a full log is no reason to lose a run
+        print(plain(redact(str(text))), file=sys.stderr, flush=True)
+
+
+def complain(problem: object) -> None:
+    say(f"distbench: {problem}")
 
 
 def one_line(text: object, most: int = 300) -> str:
@@ -32,7 +47,7 @@ def one_line(text: object, most: int = 300) -> str:
 
 
 def print_lines(lines: Iterable[str]) -> None:
-    """Users' text can neither start a line of its own nor send the terminal an escape."""
+    """Writes to stdout. Users' text can neither start a line of its own nor send the terminal an escape."""
     text = plain("\n".join(line.replace("\n", " ") for line in lines)).plain
     encoding = sys.stdout.encoding or "utf-8"
     try:

@@ -75,3 +75,12 @@ def read_text(path: Path, most_characters: int) -> str:
     if len(text) > most_characters:
         raise BadInput(f"{path} is larger than the limit of {most_characters:,} characters")
     return text
+
+
+@contextmanager
+def writing_to(place: object) -> Iterator[None]:
+    """Turns a failure to write, such as on a full disk, into BadInput."""
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"cannot write to {place}: {error.strerror}") from None

@@ -44,19 +44,16 @@ def load_config(
     overrides: Sequence[str] = (), config_dir: str | None = None, config_name: str = "config"
 ) -> Config:
     """Composes conf/, the user's folder and KEY=VALUE overrides. Raises BadInput if they cannot work."""
-    with _clean_copy(config_dir) as user_dir:
+    with _composing(config_dir) as user_dir:
         selections, values = _split(overrides, user_dir)
-        try:
-            composed = _compose(selections, user_dir, re.sub(r"\.ya?ml$", "", config_name))
-            _apply_size(composed, values.get("size", composed.get("size")))
-            implied = composed.model.pop("run", {})  # a task with its settings, unless another is asked for
-            if implied.get("task") in (None, values.get("task", implied.get("task"))):
-                composed.merge_with(implied)
-            for key, value in values.items():
-                OmegaConf.update(composed, key, value, merge=key == "model.config", force_add=True)
-            plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
-            raise BadInput(first_line(error)) from None
+        composed = _compose_run(selections, user_dir, re.sub(r"\.ya?ml$", "", config_name))
+        _apply_size(composed, values.get("size", composed.get("size")))
+        implied = composed.model.pop("run", {})  # a task with its settings, unless another is asked for
+        if implied.get("task") in (None, values.get("task", implied.get("task"))):
+            composed.merge_with(implied)
+        for key, value in values.items():
+            OmegaConf.update(composed, key, value, merge=key == "model.config", force_add=True)
+        plain: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     for key in ("batch_size", "seq_len"):
         of_model = plain["model"].pop(key, None)
         if plain.get(key) is None:
@@ -66,16 +63,11 @@ def load_config(
 
 def load_group(group: str, name: str, config_dir: str | None = None) -> dict[str, Any]:
     """One file of a group that is no part of a run's config, with the files that it extends."""
-    with _clean_copy(config_dir) as user_dir:
+    with _composing(config_dir) as user_dir:
         if name not in choices(group, user_dir):
             raise unknown(group, name, choices(group, user_dir))
-        try:
-            with warnings.catch_warnings(), initialize_config_dir(str(conf_dir()), version_base="1.3"):
-                warnings.simplefilter("ignore")
-                composed = compose(None, [f"+{group}={name}", f"hydra.searchpath=['file://{user_dir}']"])
-            values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        except (HydraException, OmegaConfBaseException, ValueError) as error:
-            raise BadInput(first_line(error)) from None
+        composed = _compose(conf_dir(), None, [f"+{group}={name}", f"hydra.searchpath=['file://{user_dir}']"])
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
     if not isinstance(values.get(group), dict):
         raise BadInput(f"{group}/{name}.yaml must hold keys and values")
     return values[group]
@@ -149,14 +141,18 @@ def sweep_values(key: str, text: str, config_dir: str | None, most: int) -> list
     return values
 
 
-def _compose(selections: list[str], user_dir: Path, config_name: str) -> DictConfig:
+def _compose(root: Path, config_name: str | None, overrides: list[str]) -> DictConfig:
+    with warnings.catch_warnings(), initialize_config_dir(str(root), version_base="1.3"):
+        warnings.simplefilter("ignore")  # Hydra's advice on the order of a defaults list
+        return compose(config_name, overrides)
+
+
+def _compose_run(selections: list[str], user_dir: Path, config_name: str) -> DictConfig:
     primaries = {path.stem: root for root in (conf_dir(), user_dir) for path in root.glob("*.yaml")}
     if config_name not in primaries:
         raise unknown("--config-name", config_name, primaries)
     search = ",".join(f"'file://{root}'" for root in (conf_dir(), user_dir))
-    with warnings.catch_warnings(), initialize_config_dir(str(primaries[config_name]), version_base="1.3"):
-        warnings.simplefilter("ignore")  # Hydra's advice on the order of a defaults list
-        composed = compose(config_name, [*selections, f"hydra.searchpath=[{search}]"])
+    composed = _compose(primaries[config_name], config_name, [*selections, f"hydra.searchpath=[{search}]"])
     OmegaConf.set_struct(composed, False)
     if not isinstance(composed.get("model"), DictConfig):
         raise BadInput(f"{config_name}.yaml chooses no model; begin it with `defaults: [config, _self_]`")
@@ -172,25 +168,25 @@ def _apply_size(composed: DictConfig, size: object) -> None:
 
 
 @contextmanager
-def _clean_copy(config_dir: str | None) -> Iterator[Path]:
-    """The user's YAML files as plain UTF-8, which is all that Hydra reads."""
+def _composing(config_dir: str | None) -> Iterator[Path]:
+    """Yields the user's YAML files as plain UTF-8, all that Hydra reads, and words Hydra's errors."""
     with tempfile.TemporaryDirectory(prefix="distbench-conf-") as scratch:
         if config_dir is not None:
             source = Path(config_dir).expanduser()
             if not source.is_dir():
                 raise BadInput(f"--config-dir {config_dir} is not a folder")
-            found = [
-                p for pattern in ("*.yaml", "*.yml", "*/*.yaml", "*/*.yml") for p in source.glob(pattern)
-            ]
-            found = [
-                p for p in found if not any(part.startswith(".") for part in p.relative_to(source).parts)
-            ]
+            patterns = ("*.yaml", "*.yml", "*/*.yaml", "*/*.yml")
+            names = [path.relative_to(source) for pattern in patterns for path in source.glob(pattern)]
+            found = [name for name in names if not any(part.startswith(".") for part in name.parts)]
             if len(found) > MAX_YAML_FILES:
                 raise BadInput(f"--config-dir {config_dir} holds more than {MAX_YAML_FILES} YAML files")
             if source.resolve() != conf_dir():
-                for path in found:
-                    _copy_yaml(path, path.relative_to(source).with_suffix(".yaml"), Path(scratch))
-        yield Path(scratch)
+                for name in found:
+                    _copy_yaml(source / name, name.with_suffix(".yaml"), Path(scratch))
+        try:
+            yield Path(scratch)
+        except (HydraException, OmegaConfBaseException, ValueError) as error:
+            raise BadInput(first_line(error)) from None
 
 
 def _copy_yaml(path: Path, relative: Path, scratch: Path) -> None:
@@ -201,9 +197,7 @@ def _copy_yaml(path: Path, relative: Path, scratch: Path) -> None:
         content = yaml.safe_load(text)
         OmegaConf.create(text)  # refuses a key that stands twice
     except (yaml.YAMLError, OmegaConfBaseException, AssertionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" line {mark.line + 1}" if mark else ""
-        raise BadInput(f"{path}{where}: {getattr(error, 'problem', None) or first_line(error)}") from None
+        raise yaml_problem(path, error) from None
     if relative.parent.name == "model":
         if not isinstance(content, dict):
             raise BadInput(f"{path} must hold keys and values")
@@ -213,3 +207,9 @@ def _copy_yaml(path: Path, relative: Path, scratch: Path) -> None:
     target = scratch / relative
     os.makedirs(target.parent, exist_ok=True)
     target.write_text(text, encoding="utf-8")
+
+
+def yaml_problem(path: Path, error: Exception) -> BadInput:
+    mark = getattr(error, "problem_mark", None)
+    where = f" line {mark.line + 1}" if mark else ""
+    return BadInput(f"{path}{where}: {getattr(error, 'problem', None) or first_line(error)}")

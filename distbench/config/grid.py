@@ -2,36 +2,26 @@
 
 import itertools
 import math
-from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
 
 from distbench.common.textfile import read_text
-from distbench.config.compose import MAX_YAML_CHARACTERS, conf_dir, sweep_values
-from distbench.errors import BadInput, first_line, unknown
+from distbench.config.command_line import Settings
+from distbench.config.compose import MAX_YAML_CHARACTERS, conf_dir, sweep_values, yaml_problem
+from distbench.errors import BadInput, unknown
 
 MAX_POINTS = 10_000
-Settings = dict[str, str]  # values by key, as typed
-
-
-def read_settings(overrides: Sequence[str]) -> Settings:
-    """The last value of a key wins, as in one run."""
-    settings = {}
-    for override in overrides:
-        key, equals, text = override.partition("=")
-        if not equals or not key.lstrip("+"):
-            raise BadInput(f"{override!r} is not KEY=VALUE")
-        if not text:
-            raise BadInput(f"{key}= has no value")
-        settings[key] = text
-    return settings
 
 
 def whole_number(key: str, text: str, least: int = 1, most: int = MAX_POINTS) -> int:
     if not (text.isascii() and text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
         raise BadInput(f"{key}={text}: it must be a whole number from {least} to {most:,}")
     return int(text)
+
+
+def take_repeats(settings: Settings) -> int:
+    return whole_number("repeats", settings.pop("repeats", "1"))
 
 
 def expand(settings: Settings, config_dir: str | None, repeats: int) -> list[Settings]:
@@ -69,11 +59,7 @@ def _named_sweep(name: str, config_dir: str | None) -> list[Settings]:
         # Every value stays text, since YAML would read 1:30 as 90 and `no` as false.
         content = yaml.load(read_text(files[name], MAX_YAML_CHARACTERS), yaml.BaseLoader)
     except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        where = f" line {mark.line + 1}" if mark else ""
-        raise BadInput(
-            f"{files[name]}{where}: {getattr(error, 'problem', None) or first_line(error)}"
-        ) from None
+        raise yaml_problem(files[name], error) from None
     grids = content.get("grids") if isinstance(content, dict) and len(content) == 1 else None
     if not (grids and isinstance(grids, list) and all(isinstance(grid, dict) for grid in grids)):
         raise BadInput(f"{files[name]} must hold only `grids:`, a list such as `- parallel: fsdp,ddp`")

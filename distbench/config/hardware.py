@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, TypeAdapter, ValidationError
 
 from distbench.common.units import parse_size
+from distbench.config.command_line import Settings
 from distbench.config.compose import load_group
-from distbench.config.grid import Settings
 from distbench.config.schema import Count, Schema, explain
 from distbench.errors import unknown
 

@@ -5,14 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from fractions import Fraction
 
-from distbench.gates.findings import (
-    IMPROVED,
-    INCONCLUSIVE,
-    NOT_COMPARABLE,
-    REGRESSED,
-    UNCHANGED,
-    Finding,
-)
+from distbench.gates.findings import IMPROVED, INCONCLUSIVE, NOT_COMPARABLE, REGRESSED, UNCHANGED, Finding
 from distbench.results.record import Result
 from distbench.results.setups import Setup
 

@@ -1,11 +1,12 @@
-"""Judges one pair of setups, figure by figure. docs/gates.md states these rules."""
+"""Judges the pairs of setups of `compare`, figure by figure. docs/gates.md states these rules."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
+from distbench.errors import EXIT_FAILED, EXIT_GOOD, EXIT_INCONCLUSIVE, unknown
 from distbench.gates.findings import (
     ADDED,
     FAILED,
@@ -16,6 +17,7 @@ from distbench.gates.findings import (
     REGRESSED,
     STILL_FAILING,
     UNCHANGED,
+    WORST_FIRST,
     Finding,
     Rules,
     advice,
@@ -25,12 +27,13 @@ from distbench.gates.findings import (
     worst,
 )
 from distbench.gates.losses import judge_losses
-from distbench.gates.pairing import Pair
+from distbench.gates.pairing import Pair, pair_setups
 from distbench.gates.speed import assumed_noise, judge_speed
 from distbench.gates.statuses import judge_statuses
-from distbench.gates.work import differences, judge_work, other_hardware, other_work, refusal
+from distbench.gates.work import FOUND, differences, is_among, judge_work, other_hardware, other_work, refusal
+from distbench.results.finding import Launch
 from distbench.results.record import Result
-from distbench.results.setups import ARMS, Setup, arm_figure
+from distbench.results.setups import ARMS, Setup, arm_figure, group_launches, short_key
 from distbench.results.stats import launch_ratio
 
 ASPECTS = ("speed", "memory", "compile_time", "graph_breaks", "accuracy")
@@ -51,7 +54,29 @@ class Judgement:
         return worst(finding.verdict for finding in self.findings if finding.aspect == aspect)
 
 
-def judge(pair: Pair, rules: Rules) -> Judgement:
+def compare(base: Sequence[Launch], new: Sequence[Launch], rules: Rules) -> list[Judgement]:
+    """Judges each pair of setups. The worst comes last, where a terminal leaves it in sight."""
+    sides = group_launches(base), group_launches(new)
+    if rules.across:
+        keys = {key for side in sides for setup in side for key in setup.facts | setup.digests} | set(FOUND)
+        for name in rules.across:
+            if not any(is_among(key, [name]) for key in keys):
+                raise unknown("key", name, map(short_key, keys), most=10)
+    judgements = [_judge_pair(pair, rules) for pair in pair_setups(*sides, rules.across)]
+    return sorted(judgements, key=lambda judgement: -WORST_FIRST.index(judgement.verdict))
+
+
+def exit_code(judgements: Sequence[Judgement]) -> int:
+    seen = {judgement.verdict for judgement in judgements}
+    if seen & {MISSING, FAILED, REGRESSED}:
+        return EXIT_FAILED
+    # A point that fails on both sides is no news, but a comparison of nothing else has shown nothing.
+    if seen & {INCONCLUSIVE, NOT_COMPARABLE} or not seen & {UNCHANGED, IMPROVED}:
+        return EXIT_INCONCLUSIVE
+    return EXIT_GOOD
+
+
+def _judge_pair(pair: Pair, rules: Rules) -> Judgement:
     base, new = pair.base, pair.new
     if new is None:
         return Judgement(pair, MISSING)

@@ -10,11 +10,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from distbench.common.console import complain
 from distbench.common.secrets import redact
 from distbench.config.schema import Config
 from distbench.errors import BadInput, InvalidRun, ModelFault, is_out_of_memory
 from distbench.guard.causes import explain_error, view_write
-from distbench.guard.progress import Progress, complain
+from distbench.guard.progress import ProgressLog
 from distbench.results.owner import this_process
 from distbench.results.record import Failure, ModelFacts, Result, Status
 from distbench.results.store import RESULT_FILE, save_result
@@ -47,7 +48,7 @@ class Job:
     _warned: bool = False
 
     def __post_init__(self) -> None:
-        self._progress = Progress(speaks=self.rank == 0)
+        self._progress = ProgressLog(enabled=self.rank == 0)
 
     def phase(self, name: str, on_error: Status = "eager_fail_to_run") -> None:
         self.phase_name, self._on_error = name, on_error

@@ -4,11 +4,11 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from distbench.common.console import complain, plain
 from distbench.errors import EXIT_FAILED, EXIT_GOOD
-from distbench.guard.progress import complain
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.store import RESULT_FILE, save_result, without_secrets
-from distbench.views.table import plain, print_result
+from distbench.views.table import print_result
 from distbench.views.tracking import describe, log_to_wandb
 
 RESCUE_PREFIX = "distbench-rescued-"

@@ -18,13 +18,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NoReturn
 
+from distbench.common.console import complain
 from distbench.common.processes import descendants, ending_signals, kill, on_ending_signals
 from distbench.config.schema import Config
 from distbench.errors import EXIT_FAILED, BadInput
 from distbench.guard import watchdog
 from distbench.guard.activity import Glimpse, Place, glimpse, is_working
 from distbench.guard.job import Job, Work, first_record
-from distbench.guard.progress import complain
 from distbench.guard.publish import publish
 from distbench.guard.wire import Wire, listen
 from distbench.results.owner import this_process

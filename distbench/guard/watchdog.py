@@ -19,10 +19,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from distbench.common.console import complain
 from distbench.common.processes import Stopwatch, kill, on_ending_signals
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED
 from distbench.guard.job import MOST_TRACEBACK_CHARACTERS, Job, has_figures, withdraw
-from distbench.guard.progress import complain
 from distbench.guard.publish import publish
 from distbench.guard.verdict import Evidence, judge
 from distbench.guard.wire import Message, Wire

@@ -9,18 +9,11 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from distbench.common.console import complain, say
 from distbench.common.textfile import read_text
-from distbench.config.grid import read_settings
+from distbench.config.command_line import keys_parser
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput
-from distbench.guard.progress import complain, say
-from distbench.jobs.points import (
-    belongs_to_this_job,
-    command_parser,
-    compose_points,
-    is_due,
-    set_aside,
-    stored_result,
-)
+from distbench.jobs.points import belongs_to_this_job, compose_points, is_due, set_aside, stored_result
 from distbench.jobs.supervise import Interruption, supervise
 from distbench.results.record import GOOD_STATUSES
 from distbench.results.store import refuse_existing
@@ -29,32 +22,28 @@ _MOST_POINTS_CHARACTERS = 100_000_000
 
 
 def run_task(launcher: Sequence[str], arguments: Sequence[str]) -> int:
-    parser = command_parser("batch", "[nproc=N] [KEY=VALUE ...]", "One SLURM job or array task.")
+    parser = keys_parser("batch", "[nproc=N] [KEY=VALUE ...]", "One SLURM job or array task.")
     parser.add_argument("--points", metavar="FILE", help="JSON: a list of arguments for each array task")
     parser.add_argument("--retry", action="store_true")
-    options = parser.parse_intermixed_args(arguments)
+    options, settings, files = parser.parse_keys(arguments)
     in_sweep, retry = options.points is not None, options.retry
     if in_sweep:
         tasks = json.loads(read_text(Path(options.points), _MOST_POINTS_CHARACTERS))
-        options = parser.parse_intermixed_args(tasks[int(os.environ["SLURM_ARRAY_TASK_ID"])])
-    settings = read_settings(options.overrides)
+        _, settings, files = parser.parse_keys(tasks[int(os.environ["SLURM_ARRAY_TASK_ID"])])
     nodes = os.environ["SLURM_JOB_NUM_NODES"]
     if settings.setdefault("nodes", nodes) != nodes:
         raise BadInput(f"nodes={settings['nodes']}, but the job has {nodes}; give sbatch --nodes")
     settings.setdefault("nproc", str(int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) or 1))
-    [point] = compose_points([settings], options)
+    [point] = compose_points([settings], files)
     if not point.config.output_dir:
         point = point.placed(Path("outputs") / f"slurm-{os.environ['SLURM_JOB_ID']}")
 
     earlier = stored_result(point)
     requeued = earlier is not None and belongs_to_this_job(earlier)
+    cut_short = earlier is not None and requeued and earlier.status == "running"
     if not in_sweep and not requeued:
         refuse_existing(point.folder)
-    elif (
-        earlier
-        and not is_due(earlier, retry and not requeued)
-        and not (requeued and earlier.status == "running")
-    ):
+    elif earlier and not is_due(earlier, retry and not requeued) and not cut_short:
         say(f"{point.folder} is {earlier.status} already, so it is not run again")
         return EXIT_GOOD if earlier.status in (*GOOD_STATUSES, "running") else EXIT_FAILED
     else:

@@ -14,11 +14,12 @@ from dataclasses import asdict, replace
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+from distbench.common.console import say
 from distbench.common.processes import usable_cpus
+from distbench.config.command_line import ConfigFiles
 from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.guard.progress import say
-from distbench.jobs.points import Point, counter, is_due, refusal, stored_result
+from distbench.jobs.points import Point, counter, due_points, is_due, refusal, stored_result
 
 _IMPORT_ALLOWANCE_S = 120
 _UNCHECKED_KEYS = ("seed", "timeout", "output_dir", "wandb")  # points that differ only in these are one
@@ -26,8 +27,8 @@ _CPU_RANKS = 2  # the fewest that shard; more would only divide the same memory 
 
 
 class Checker:
-    def __init__(self, config_dir: str | None) -> None:
-        self._config_dir = config_dir
+    def __init__(self, files: ConfigFiles) -> None:
+        self._config_dir = files.directory or ""
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
 
     def __enter__(self) -> "Checker":
@@ -59,10 +60,11 @@ class Checker:
             return replace(point, nproc=1)  # more would be unrelated copies
         return replace(point, nproc=devices or min(_CPU_RANKS, usable_cpus()))
 
-    def check(self, points: Sequence[Point], here: bool) -> None:
-        """Raises BadInput for the first point that cannot work, on this machine's devices if `here`."""
-        seen, count = set(), counter("checking", len(points))
-        for point in points:
+    def check(self, points: Sequence[Point], retry: bool, here: bool) -> list[Point]:
+        """Returns the points that are due. Refuses one that cannot work, on this machine if `here`."""
+        due = due_points(points, retry)
+        seen, count = set(), counter("checking", len(due))
+        for point in due:
             shape = repr([asdict(point.config) | dict.fromkeys(_UNCHECKED_KEYS), point.nproc, point.nodes])
             try:
                 if shape not in seen and not self.ask(_prepare, point.config, point.nodes, point.nproc, here):
@@ -71,8 +73,10 @@ class Checker:
                 raise refusal(point.varied, error) from None
             seen.add(shape)
             count()
+        self._warn_of_changed_files(points, retry)
+        return due
 
-    def warn_of_changed_files(self, points: Sequence[Point], retry: bool) -> None:
+    def _warn_of_changed_files(self, points: Sequence[Point], retry: bool) -> None:
         """Says if the results that a resumed sweep keeps were measured on other data or code than today's."""
         current: dict[str, dict[str, str]] = {}
         stale: dict[str, list[Point]] = {}
@@ -96,17 +100,8 @@ class Checker:
         if self._child is None:
             ours, theirs = Pipe()
             # Not multiprocessing's own start, whose resource tracker would outlive the command.
-            process = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-m",
-                    "distbench.jobs.checker",
-                    str(theirs.fileno()),
-                    self._config_dir or "",
-                ],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-            )
+            command = [sys.executable, "-m", "distbench.jobs.checker", str(theirs.fileno()), self._config_dir]
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
             theirs.close()
             self._child = process, ours
         connection = self._child[1]
@@ -126,8 +121,7 @@ class Checker:
 def _serve(connection: Connection, config_dir: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a model's prints must not mix with a job id
-    if config_dir:
-        sys.path.append(os.path.abspath(os.path.expanduser(config_dir)))
+    ConfigFiles(config_dir).add_to_path()
     while True:
         try:
             function, arguments = connection.recv()

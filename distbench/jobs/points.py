@@ -1,6 +1,5 @@
 """The launches that a command stands for: their arguments, their folders, and which are left to do."""
 
-import argparse
 import hashlib
 import json
 import os
@@ -11,15 +10,16 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from distbench.commands.arguments import Parser, add_config_options
+from distbench.common.console import say
 from distbench.common.secrets import redact
+from distbench.common.textfile import writing_to
+from distbench.config.command_line import ConfigFiles, Settings, as_words
 from distbench.config.compose import load_config
-from distbench.config.grid import Settings, whole_number
+from distbench.config.grid import whole_number
 from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.guard.progress import say
 from distbench.results.record import GOOD_STATUSES, Failure, Result
-from distbench.results.store import RESULT_FILE, load_result, new_folder, save_result
+from distbench.results.store import RESULT_FILE, load_result, make_folder, save_result
 
 MAX_PROCESSES_A_NODE = 1024
 LAUNCH_KEYS = ("nproc", "nodes")
@@ -47,8 +47,7 @@ class Point:
 
     @property
     def label(self) -> str:
-        settings = " ".join(f"{key}={text}" for key, text in self.varied.items())
-        return redact(settings or f"model={self.config.model.name}")
+        return redact(" ".join(as_words(self.varied)) or f"model={self.config.model.name}")
 
     @property
     def title(self) -> str:
@@ -58,13 +57,32 @@ class Point:
         config = replace(self.config, output_dir=str(folder))
         return replace(self, config=config, arguments=[*self.arguments, _text("output_dir", str(folder))])
 
-    def named_for_wandb(self, group: str) -> "Point":
-        """The user's own group and name stay."""
+    def named_for_wandb(self, root: Path) -> "Point":
+        """Names the wandb run after the point and its group after `root`, unless the user named them."""
+        # The same when a sweep resumes, and another for a folder of the same name elsewhere.
+        place = root.resolve()
+        group = os.environ.get("WANDB_RUN_GROUP") or f"{place.name[:64]}-{_digest(str(place))[:6]}"
         wandb, name = self.config.wandb, self.title[:128]
         added = {key: text for key, text in (("group", group), ("name", name)) if not getattr(wandb, key)}
         arguments = [*self.arguments, *(_text(f"wandb.{key}", text) for key, text in added.items())]
         wandb = replace(wandb, group=wandb.group or group, name=wandb.name or name)
         return replace(self, config=replace(self.config, wandb=wandb), arguments=arguments)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """What `run`, `sweep` or `submit` is asked to launch. A run is a sweep of one point."""
+
+    points: list[Point]
+    files: ConfigFiles
+    repeats: int
+    retry: bool = False
+    dry_run: bool = False
+
+    @property
+    def chosen_folder(self) -> Path:
+        """Where earlier results may lie. Without an output_dir it is a stand-in, which is never made."""
+        return Path(self.points[0].config.output_dir or "outputs/NEW").expanduser()
 
 
 def _text(key: str, text: str) -> str:
@@ -75,48 +93,30 @@ def _text(key: str, text: str) -> str:
     return f"{key}={text}"
 
 
-def command_parser(name: str, usage: str, description: str) -> Parser:
-    parser = Parser(
-        prog=f"distbench {name}",
-        usage=f"distbench {name} {usage}",
-        description=description,
-        epilog="`python -m distbench --help` lists the keys of a benchmark.",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    add_config_options(parser)
-    return parser
-
-
-def add_retry_option(parser: Parser) -> None:
-    parser.add_argument("--retry", "--retry-failed", action="store_true", help="run failed points again too")
-
-
-def compose_points(grid: Sequence[Settings], options: argparse.Namespace) -> list[Point]:
-    """Refuses the whole grid if one point's config cannot work. Needs no torch."""
+def compose_points(grid: Sequence[Settings], files: ConfigFiles) -> list[Point]:
+    """Composes the config of each point. Refuses the whole grid if one cannot work. Needs no torch."""
     varying = {key for key in set().union(*grid) if len({settings.get(key) for settings in grid}) > 1}
-    files = [f"--config-dir={Path(options.config_dir).expanduser().absolute()}"] if options.config_dir else []
-    files += [f"--config-name={options.config_name}"] if options.config_name != "config" else []
+    absolute = files.directory and str(Path(files.directory).expanduser().absolute())
+    options = replace(files, directory=absolute).as_options()
     points, count = [], counter("reading", len(grid))
     for settings in grid:
         varied = {key: text for key, text in settings.items() if key in varying}
-        overrides = [f"{key}={text}" for key, text in settings.items() if key not in LAUNCH_KEYS]
+        overrides = as_words({key: text for key, text in settings.items() if key not in LAUNCH_KEYS})
         nproc = (
             whole_number("nproc", settings["nproc"], 1, MAX_PROCESSES_A_NODE) if "nproc" in settings else None
         )
         nodes = whole_number("nodes", settings.get("nodes", "1"))
         try:
-            config = load_config(overrides, options.config_dir, options.config_name)
+            config = load_config(overrides, files.directory, files.name)
         except BadInput as error:
             raise refusal(varied, error) from None
-        points.append(Point(config, [*files, *overrides], nproc, nodes, varied))
+        points.append(Point(config, [*options, *overrides], nproc, nodes, varied))
         count()
     return points
 
 
 def refusal(varied: Settings, problem: object) -> BadInput:
-    where = " ".join(f"{key}={text}" for key, text in varied.items())
-    return BadInput(f"at {where}: {problem}" if where else str(problem))
+    return BadInput(f"at {' '.join(as_words(varied))}: {problem}" if varied else str(problem))
 
 
 def counter(doing: str, total: int) -> Callable[[], None]:
@@ -134,20 +134,10 @@ def counter(doing: str, total: int) -> Callable[[], None]:
 
 def output_folder(config: Config, name: str) -> Path:
     """The folder that the user chose, or a new one under outputs/. It exists and can be written."""
-    try:
-        folder = Path(config.output_dir).expanduser() if config.output_dir else new_folder(name)
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise BadInput(f"cannot write to {config.output_dir or 'outputs'}: {error.strerror}") from None
+    folder = make_folder(config.output_dir or None, name)
     if not os.access(folder, os.W_OK):
         raise BadInput(f"cannot write to {folder}: Permission denied")
     return folder
-
-
-def wandb_group(root: Path) -> str:
-    """The same when a sweep resumes, and another for a folder of the same name elsewhere."""
-    place = root.resolve()
-    return os.environ.get("WANDB_RUN_GROUP") or f"{place.name[:64]}-{_digest(str(place))[:6]}"
 
 
 def place_points(points: Sequence[Point], root: Path, repeats: int) -> list[Point]:
@@ -162,7 +152,7 @@ def place_points(points: Sequence[Point], root: Path, repeats: int) -> list[Poin
             point = replace(point, repeat=repeat)
             stem = re.sub(r"[^A-Za-z0-9_.=,-]", "_", point.title.replace(" ", ","))[:_MOST_NAME_CHARACTERS]
             point = point.placed(root / known.get(digest, f"{stem}_{digest}"))
-            placed.append(point.named_for_wandb(wandb_group(root)))
+            placed.append(point.named_for_wandb(root))
     return placed
 
 
@@ -198,6 +188,10 @@ def is_due(result: Result | None, retry: bool) -> bool:
     return retry and result.status not in (*GOOD_STATUSES, "running")
 
 
+def due_points(points: Sequence[Point], retry: bool) -> list[Point]:
+    return [point for point in points if is_due(stored_result(point), retry)]
+
+
 def set_aside(point: Point, earlier: Result | None) -> None:
     """Keeps an earlier attempt, under a name that no search for results finds."""
     path = point.folder / RESULT_FILE
@@ -208,9 +202,7 @@ def set_aside(point: Point, earlier: Result | None) -> None:
     number = 1
     while (kept := point.folder / f"attempt-{number}.json").exists():
         number += 1
-    try:
+    with writing_to(point.folder):
         if earlier:
             save_result(point.folder, earlier)  # it may say `running` on disk
         path.rename(kept)
-    except OSError as error:
-        raise BadInput(f"cannot write to {point.folder}: {error.strerror}") from None

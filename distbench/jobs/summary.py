@@ -7,13 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
-from rich import box
-from rich.table import Table
-
+from distbench.common.console import make_console, make_table, plain
 from distbench.common.units import format_size
 from distbench.jobs.points import LAUNCH_KEYS, Point, stored_result
 from distbench.results.record import GOOD_STATUSES, Arm, Result
-from distbench.views.table import make_console, plain
 
 _MOST_REASON_CHARACTERS = 200
 
@@ -107,7 +104,7 @@ def print_ranking(points: Sequence[Point], root: Path) -> bool:
         "scaling efficiency": (scaling_efficiencies(rows), "{:.0%}".format),
     }
     columns = {name: column for name, column in columns.items() if any(column[0])}
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = make_table()
     table.add_column("#", justify="right", no_wrap=True)
     table.add_column("point", overflow="fold")
     table.add_column("status", overflow="fold")

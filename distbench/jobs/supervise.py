@@ -15,10 +15,11 @@ from pathlib import Path
 
 import psutil
 
+from distbench.common.console import complain
 from distbench.common.processes import Stopwatch, adopt_orphans, descendants, kill, on_ending_signals
-from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput
+from distbench.common.textfile import writing_to
+from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD
 from distbench.guard.job import first_record
-from distbench.guard.progress import complain
 from distbench.guard.publish import RESCUE_PREFIX, publish
 from distbench.jobs.points import Point, belongs_to_this_job
 from distbench.results.owner import is_abandoned
@@ -60,11 +61,9 @@ def supervise(
     adopt_orphans()
     others = set(descendants())
     with ExitStack() as stack:
-        try:
+        with writing_to(point.folder):
             point.folder.mkdir(parents=True, exist_ok=True)
             log = stack.enter_context((point.folder / LOG_FILE).open("ab")) if to_log else None
-        except OSError as error:
-            raise BadInput(f"cannot write to {point.folder}: {error.strerror}") from None
         stack.callback(_end_descendants, others)
         # In its own session, Ctrl-C reaches it once, through this process.
         child = subprocess.Popen(

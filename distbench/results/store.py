@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from distbench.common.secrets import redact
-from distbench.common.textfile import read_text
+from distbench.common.textfile import read_text, writing_to
 from distbench.errors import BadInput
 from distbench.results.owner import is_abandoned
 from distbench.results.record import SCHEMA_VERSION, Failure, Result
@@ -42,12 +42,8 @@ def refuse_existing(folder: Path) -> None:
 
 def claim_folder(output_dir: str | None, result: Result) -> Path:
     """Stores the first record of a run, in `output_dir` or in a new folder under outputs/."""
-    try:
-        if output_dir is None:
-            folder = new_folder(result.model.name)
-        else:
-            folder = Path(output_dir).expanduser()
-            folder.mkdir(parents=True, exist_ok=True)
+    folder = make_folder(output_dir, result.model.name)
+    with writing_to(output_dir or "outputs"):
         try:
             (folder / RESULT_FILE).touch(exist_ok=False)  # of two jobs given one folder, one wins here
         except FileExistsError:
@@ -58,23 +54,25 @@ def claim_folder(output_dir: str | None, result: Result) -> Path:
         except OSError:
             (folder / RESULT_FILE).unlink()
             raise
-    except OSError as error:
-        raise BadInput(f"cannot write to {output_dir or 'outputs'}: {error.strerror}") from None
     return folder
 
 
-def new_folder(name: str) -> Path:
-    parent = Path("outputs")
-    os.makedirs(parent, exist_ok=True)
-    stem = time.strftime("%Y-%m-%d_%H-%M-%S_") + re.sub(r"[^\w.-]", "_", name)[:80]
-    attempt = 1
-    while True:
-        folder = parent / (stem if attempt == 1 else f"{stem}_{attempt}")
-        try:
-            folder.mkdir()
+def make_folder(output_dir: str | None, name: str) -> Path:
+    """Makes `output_dir`, or else a new folder under outputs/ whose name is the time and `name`."""
+    with writing_to(output_dir or "outputs"):
+        folder = Path("outputs" if output_dir is None else output_dir).expanduser()
+        folder.mkdir(parents=True, exist_ok=True)
+        if output_dir is not None:
             return folder
-        except FileExistsError:
-            attempt += 1
+        stem = time.strftime("%Y-%m-%d_%H-%M-%S_") + re.sub(r"[^\w.-]", "_", name)[:80]
+        attempt = 1
+        while True:
+            new = folder / (stem if attempt == 1 else f"{stem}_{attempt}")
+            try:
+                new.mkdir()
+                return new
+            except FileExistsError:
+                attempt += 1
 
 
 def write_atomically(path: Path, text: str) -> None:

@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 from statistics import geometric_mean, median
 from typing import Any
 
+from distbench.common.console import plain
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.setups import Setup, arm_figure, compile_seconds
-from distbench.views.table import plain
 
 _GRAPH_COLUMNS = ("calls_captured", "unique_graphs", "graph_breaks", "unique_graph_breaks")
 _TIMED_COLUMNS = (

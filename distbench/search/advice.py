@@ -7,16 +7,14 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from statistics import geometric_mean
 
-from rich import box
 from rich.table import Table
 
-from distbench.common.console import print_lines
+from distbench.common.console import make_console, make_table, plain, print_lines
 from distbench.common.secrets import redact
 from distbench.common.units import format_size
-from distbench.config.grid import Settings
+from distbench.config.command_line import Settings, as_words
 from distbench.search.search import NEGLIGIBLE, Candidate
 from distbench.search.trials import Trial
-from distbench.views.table import make_console, plain
 
 _SHOWN_PLANS = 8
 _PLAN_RESOLUTION = 0.95  # estimates nearer than this say nothing about the order
@@ -43,16 +41,12 @@ class Advice:
     notes: list[str] = field(default_factory=list)
 
 
-def _words(settings: Settings) -> list[str]:
-    return [f"{key}={text}" for key, text in settings.items()]
-
-
 def nothing_fits(leanest: Candidate, remedies: list[str]) -> Advice:
     plan = leanest.plan
     needs = format_size(plan.peak_memory_bytes)
     note = (
         f"Nothing fits in {format_size(plan.usable_memory_bytes)} a rank. The leanest candidate is estimated "
-        f"at {needs}: {' '.join(_words(leanest.settings))}"
+        f"at {needs}: {' '.join(as_words(leanest.settings))}"
     )
     return Advice(measured=False, would_fit=[*remedies, f"{needs} of usable memory a rank"], notes=[note])
 
@@ -73,7 +67,7 @@ def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
             each.plan.step_ms,
             each.plan.peak_memory_bytes,
             0,
-            shlex.join([*start, *_words(each.settings)]),
+            shlex.join([*start, *as_words(each.settings)]),
         )
         for each in [best, *(other for other in candidates if other is not best)][:_SHOWN_PLANS]
     ]
@@ -101,7 +95,7 @@ def from_trials(trials: Sequence[Trial], start: list[str], memory_limit: int | N
                 geometric_mean(times) if times else None,
                 trial.peak_memory_bytes,
                 len(trial.results),
-                shlex.join([*start, *_words(trial.candidate.settings)]),
+                shlex.join([*start, *as_words(trial.candidate.settings)]),
             )
         )
     notes = [
@@ -145,13 +139,13 @@ def _table(advice: Advice) -> Table:
     entries, label = advice.ranking, "" if advice.measured else "estimated "
     keys = dict.fromkeys(key for entry in entries for key in entry.settings)
     differing = [key for key in keys if len({entry.settings.get(key) for entry in entries}) > 1] or list(keys)
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    table = make_table()
     table.add_column("", no_wrap=True)
     table.add_column("settings that differ", overflow="fold")
     for name in ("tokens/s", "step ms", "peak memory"):
         table.add_column(label + name, justify="right", width=11)
     for entry in entries:
-        shown = _words({key: entry.settings[key] for key in differing if key in entry.settings})
+        shown = as_words({key: entry.settings[key] for key in differing if key in entry.settings})
         numbers = [f"{value:,.1f}" if value else "-" for value in (entry.tokens_per_s, entry.step_ms)]
         memory = format_size(entry.peak_memory_bytes) if entry.peak_memory_bytes else "-"
         table.add_row(entry.verdict, plain(redact(" ".join(shown))), *numbers, memory)

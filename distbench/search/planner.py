@@ -1,17 +1,16 @@
 """Plans the candidates of `tune`, in child processes that are gone before anything is measured."""
 
-import argparse
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 
 from distbench.common.processes import usable_cpus
+from distbench.config.command_line import Settings
 from distbench.config.compose import load_group
-from distbench.config.grid import Settings
 from distbench.config.hardware import Hardware, parse_hardware
 from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.guard.progress import Progress
+from distbench.guard.progress import ProgressLog
 from distbench.jobs.checker import Checker
 from distbench.jobs.points import compose_points
 from distbench.results.plan import Plan
@@ -21,20 +20,11 @@ _MOST_CHILDREN = 8  # each takes about 0.4 GiB
 
 
 class Planner:
-    def __init__(
-        self,
-        request: Request,
-        fixed: Settings,
-        options: argparse.Namespace,
-        world_size: int,
-        limit: int | None,
-        measures: bool,
-    ) -> None:
-        self.world_size, self._request, self._fixed = world_size, request, fixed
-        self._options, self._limit, self._measures = options, limit, measures
-        self._progress, self._count = Progress(speaks=True), 0
+    def __init__(self, request: Request, world_size: int, limit: int | None, measures: bool) -> None:
+        self.world_size, self._request, self._limit, self._measures = world_size, request, limit, measures
+        self._progress, self._count = ProgressLog(enabled=True), 0
         self.threads = ThreadPoolExecutor(min(_MOST_CHILDREN, usable_cpus()))
-        self._checkers = [Checker(options.config_dir) for _ in range(_MOST_CHILDREN)]  # they start on demand
+        self._checkers = [Checker(request.files) for _ in range(_MOST_CHILDREN)]  # they start on demand
         self._idle, self._lock, self._closed = list(self._checkers), threading.Lock(), False
 
     def __enter__(self) -> "Planner":
@@ -57,7 +47,7 @@ class Planner:
         with self._lock:  # Hydra has global state
             if self._closed:
                 raise KeyboardInterrupt
-            [point] = compose_points([self._fixed | settings], self._options)
+            [point] = compose_points([self._request.settings | settings], self._request.files)
             checker = self._idle.pop()
         try:
             plan = checker.ask(_plan, point.config, self.hardware, world_size or self.world_size)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from distbench.common.units import format_size
-from distbench.config.grid import Settings
+from distbench.config.command_line import Settings, as_words
 from distbench.errors import BadInput
 from distbench.results.plan import Plan
 from distbench.search.planner import Planner
@@ -35,8 +35,7 @@ def find_remedies(leanest: Candidate, planner: Planner, global_batch: int | None
         last = None
         for change, plan in plans(changes):
             if plan.fits:
-                words = " ".join(f"{key}={text}" for key, text in change.items())
-                yield f"{words}: {format_size(plan.peak_memory_bytes)}"
+                yield f"{' '.join(as_words(change))}: {format_size(plan.peak_memory_bytes)}"
             if plan.fits or (last and plan.peak_memory_bytes > (1 - _LEAST_SAVING) * last):
                 return
             last = plan.peak_memory_bytes

@@ -1,12 +1,10 @@
 """What `plan` and `tune` read alike from a command line. Reading it needs no torch."""
 
-import argparse
-import os
-import sys
 from dataclasses import dataclass
 from typing import Any
 
-from distbench.config.grid import Settings, whole_number
+from distbench.config.command_line import ConfigFiles, Settings
+from distbench.config.grid import whole_number
 from distbench.config.hardware import Hardware, parse_hardware, take_hardware
 from distbench.config.schema import Config
 from distbench.errors import BadInput
@@ -18,6 +16,7 @@ MAX_WORLD_SIZE = 2**17
 @dataclass(frozen=True)
 class Request:
     settings: Settings  # the keys of a run, as typed
+    files: ConfigFiles
     config: Config
     world_size: int | None
     hardware: dict[str, Any]
@@ -34,10 +33,10 @@ class Request:
         return parse_hardware(local_hardware(self.config, world_size) | self.hardware)
 
 
-def read_request(settings: Settings, options: argparse.Namespace) -> Request:
-    """The ranks may also be given as `run` and `submit` take them."""
+def read_request(settings: Settings, files: ConfigFiles) -> Request:
+    """Parts the hardware and the ranks from a run's keys. Ranks may be given as to `run` or `submit`."""
     settings = dict(settings)
-    hardware = take_hardware(settings, options.config_dir)
+    hardware = take_hardware(settings, files.directory)
     counts = {
         key: whole_number(key, settings.pop(key), 1, MAX_WORLD_SIZE)
         for key in ("world_size", "nodes", "gpus_per_node", "nproc")
@@ -51,11 +50,7 @@ def read_request(settings: Settings, options: argparse.Namespace) -> Request:
         launched = counts.get("nodes", 1) * each
         if world_size not in (None, launched):
             raise BadInput(f"world_size={world_size} is not {counts['nodes']} node(s) of {each}")
-        world_size, hardware["gpus_per_node"] = (
-            whole_number("world_size", str(launched), 1, MAX_WORLD_SIZE),
-            each,
-        )
-    [point] = compose_points([settings], options)
-    if options.config_dir:
-        sys.path.append(os.path.abspath(os.path.expanduser(options.config_dir)))
-    return Request(settings, point.config, world_size, hardware)
+        world_size = whole_number("world_size", str(launched), 1, MAX_WORLD_SIZE)
+        hardware["gpus_per_node"] = each
+    [point] = compose_points([settings], files)
+    return Request(settings, files, point.config, world_size, hardware)

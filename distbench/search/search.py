@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from distbench.config.grid import Settings
+from distbench.config.command_line import Settings
 from distbench.errors import BadInput
 from distbench.results.plan import Plan
 from distbench.search.space import Axis

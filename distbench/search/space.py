@@ -1,7 +1,8 @@
 """The settings that `tune` chooses among. A key that the user typed keeps the value, or values, typed."""
 
+from distbench.config.command_line import Settings
 from distbench.config.compose import sweep_values
-from distbench.config.grid import Settings, whole_number
+from distbench.config.grid import whole_number
 from distbench.config.schema import SHARDED, Config
 from distbench.errors import BadInput
 

@@ -1,35 +1,19 @@
 """One result as a table for the terminal."""
 
-import re
 from collections.abc import Callable
 from typing import Any
 
-from rich import box
-from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
+from distbench.common.console import make_console, make_table, plain
 from distbench.common.units import format_size
 from distbench.results.health import diverging_loss, stalled_steps
 from distbench.results.record import GOOD_STATUSES, Accuracy, Arm, Compilation, Result, StepProfile
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-_LOG_WIDTH = 110
-
-
-def plain(text: object, style: str = "") -> Text:
-    """Users' text, with neither markup nor terminal escapes."""
-    return Text(_CONTROL_CHARACTERS.sub(" ", str(text)), style=style)
-
-
-def make_console() -> Console:
-    console = Console(highlight=False)
-    return console if console.is_terminal else Console(highlight=False, width=_LOG_WIDTH)
-
 
 def print_result(result: Result) -> None:
     arms = result.arms()
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    table = make_table(compact=False)
     table.add_column()
     for name in arms:
         table.add_column(name, justify="right")

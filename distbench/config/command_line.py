@@ -1,0 +1,87 @@
+"""The parser of every command line, and the KEY=VALUE settings that it finds. It loads no Hydra.
+
+It lies below the commands because jobs/batch.py also reads a user's command line: the one given to sbatch.
+"""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from distbench.errors import BadInput
+
+Settings = dict[str, str]  # values by key, as typed
+
+
+@dataclass(frozen=True)
+class ConfigFiles:
+    """What --config-dir and --config-name say."""
+
+    directory: str | None = None
+    name: str = "config"
+
+    def as_options(self) -> list[str]:
+        options = [f"--config-dir={self.directory}"] if self.directory else []
+        return options + ([f"--config-name={self.name}"] if self.name != "config" else [])
+
+    def add_to_path(self) -> None:
+        """Makes the folder's modules importable, since a YAML file there may name one."""
+        if self.directory:
+            sys.path.append(os.path.abspath(os.path.expanduser(self.directory)))
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises BadInput where argparse would print its usage and exit."""
+
+    def __init__(self, command: str, description: str, epilog: str = "", see: str = "", **more: Any) -> None:
+        more.setdefault("allow_abbrev", False)
+        super().__init__(f"distbench {command}", description=description, epilog=epilog, **more)
+        self._see = see or f"{self.prog} --help"
+
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}; see {self._see}")
+
+    def parse_keys(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Settings, ConfigFiles]:
+        """Parses a command line of `keys_parser` into its options, its settings and its files."""
+        options = self.parse_intermixed_args(arguments)
+        return options, read_settings(options.overrides), ConfigFiles(options.config_dir, options.config_name)
+
+
+def keys_parser(command: str, usage: str, description: str, **more: Any) -> Parser:
+    """A parser for a command that takes the keys of a benchmark."""
+    epilog = "`python -m distbench --help` lists the keys of a benchmark."
+    parser = Parser(command, description, epilog, "--help", usage=f"distbench {command} {usage}", **more)
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--config-dir", "-cd", metavar="DIR", help="also look for YAML files there")
+    parser.add_argument(
+        "--config-name", "-cn", metavar="NAME", default="config", help="the file to start from"
+    )
+    return parser
+
+
+def percentage(text: str) -> float:
+    """`5` or `5%` as 0.05."""
+    value = float(text.removesuffix("%"))
+    if not 0 <= value < 100:
+        raise argparse.ArgumentTypeError(f"{text} is not a percentage from 0 to below 100")
+    return value / 100
+
+
+def read_settings(overrides: Sequence[str]) -> Settings:
+    """Reads KEY=VALUE words. The last value of a key wins, as in one run."""
+    settings = {}
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.lstrip("+"):
+            raise BadInput(f"{override!r} is not KEY=VALUE")
+        if not text:
+            raise BadInput(f"{key}= has no value")
+        settings[key] = text
+    return settings
+
+
+def as_words(settings: Settings) -> list[str]:
+    return [f"{key}={text}" for key, text in settings.items()]

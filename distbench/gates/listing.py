@@ -1,0 +1,100 @@
+"""The judgements of `compare`, as text and as JSON."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from distbench.common.console import one_line
+from distbench.common.units import format_size
+from distbench.gates.findings import WORST_FIRST, Finding, worst
+from distbench.gates.verdicts import ASPECTS, Judgement, exit_code
+from distbench.results.setups import Setup, label_setups, short_key, show
+
+_MOST_NOTE_CHARACTERS = 1000  # room for the causes of several kinds of failure
+
+
+def _labels(judgements: Sequence[Judgement]) -> list[str]:
+    pairs = [judgement.pair for judgement in judgements]
+    labels = label_setups(list(dict.fromkeys(pair.base for pair in pairs if pair.base)))
+    labels |= label_setups([pair.new for pair in pairs if pair.new])
+    shared = Counter(pair.base for pair in pairs)
+    named = (pair.base if pair.base and shared[pair.base] == 1 else pair.new for pair in pairs)
+    return [labels[setup] for setup in named if setup]
+
+
+def as_json(judgements: Sequence[Judgement]) -> dict[str, Any]:
+    def paths(setup: Setup | None) -> list[str]:
+        return [str(launch.path) for launch in setup.launches] if setup else []
+
+    pairs = [
+        {
+            "name": label,
+            "verdict": judgement.verdict,
+            "verdicts": {aspect: judgement.on(aspect) for aspect in ASPECTS},
+            "findings": [vars(finding) for finding in judgement.findings],
+            "config_differences": judgement.config_differences,
+            "environment_differences": judgement.environment_differences,
+            "base": paths(judgement.pair.base),
+            "new": paths(judgement.pair.new),
+        }
+        for judgement, label in zip(judgements, _labels(judgements), strict=True)
+    ]
+    verdict = worst(judgement.verdict for judgement in judgements)
+    return {"verdict": verdict, "exit_code": exit_code(judgements), "pairs": pairs}
+
+
+def as_lines(judgements: Sequence[Judgement]) -> Iterator[str]:
+    changes = [_changes(judgement) for judgement in judgements]
+    paired = [c for c, j in zip(changes, judgements, strict=True) if j.pair.base and j.pair.new]
+    counts = Counter(change for each in paired for change in each)
+    everywhere = [change for change, count in counts.items() if count == len(paired)]
+    if everywhere:
+        yield from ("BASE -> NEW", *(f"  {change}" for change in everywhere), "")
+    for judgement, label, changed in zip(judgements, _labels(judgements), changes, strict=True):
+        base, new = judgement.pair.base, judgement.pair.new
+        if base and new:
+            yield f"{judgement.verdict}: {label} (launches: {len(base.launches)} -> {len(new.launches)})"
+        elif base:
+            yield f"missing: {label}; NEW has nothing like {base.launches[0].path}"
+        elif new:
+            failure = f"; only in NEW, {new.status}: {one_line(new.cause)}" if new.failed else ""
+            yield f"{judgement.verdict}: {label}{failure}"
+        yield from (f"  {change}" for change in changed if counts[change] < len(paired))
+        yield from _finding_lines(judgement)
+        yield ""
+    totals = Counter(judgement.verdict for judgement in judgements)
+    yield ", ".join(f"{totals[verdict]} {verdict}" for verdict in WORST_FIRST if totals[verdict])
+
+
+def _changes(judgement: Judgement) -> list[str]:
+    changed = judgement.config_differences | judgement.environment_differences
+    return [f"{short_key(key)}: {show(old)} -> {show(new)}" for key, (old, new) in changed.items()]
+
+
+def _finding_lines(judgement: Judgement) -> Iterator[str]:
+    for finding in judgement.findings:
+        change = "" if finding.change is None else f"  {finding.change:+.1%}"
+        if finding.interval:
+            change += " ({:.0%}: {:+.1%} to {:+.1%})".format(finding.confidence, *finding.interval)
+        values = f"{_value(finding.base, finding)} -> {_value(finding.new, finding)}"
+        aside = "" if finding.gates else "  (does not count)"
+        yield f"  {finding.verdict:<15} {finding.figure:<22} {values}{change}{aside}"
+    if judgement.pair.base and judgement.pair.new:
+        absent = [aspect.replace("_", " ") for aspect in ASPECTS if not judgement.on(aspect)]
+        if absent:
+            yield f"  {'not measured':<15} {', '.join(absent)}"
+    notes: dict[str, list[str]] = {}
+    for finding in judgement.findings:
+        if finding.note:
+            notes.setdefault(finding.note, []).append(finding.figure)
+    for note, figures in notes.items():
+        text = one_line(note, _MOST_NOTE_CHARACTERS)
+        yield f"  - {figures[0]}: {text}" if len(figures) == 1 else f"  - {text}"
+
+
+def _value(value: Any, finding: Finding) -> str:
+    if value is None:
+        return "-"
+    if finding.unit == "bytes":
+        return format_size(value)
+    return f"{value:,.2f} {finding.unit}" if finding.unit else str(value)

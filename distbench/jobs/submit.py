@@ -1,0 +1,73 @@
+"""Sends a run to SLURM as a job, or the points of a sweep that are due as job arrays."""
+
+import shlex
+import shutil
+from collections.abc import Sequence
+
+from distbench.common.console import plain, say
+from distbench.common.secrets import redact
+from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
+from distbench.jobs.checker import Checker
+from distbench.jobs.points import Point, Sweep, due_points, output_folder, place_points
+from distbench.jobs.sbatch import Slurm, fit_to_nodes, sbatch_file, write_tasks
+from distbench.jobs.summary import print_ranking
+from distbench.results.store import refuse_existing
+
+_MOST_TASKS = 1000  # in one array; SLURM's default MaxArraySize is 1001
+
+
+def submit(sweep: Sweep, slurm: Slurm, is_sweep: bool) -> int:
+    """Checks and submits the points, or prints their table if none is due. Returns the exit code."""
+    points, sbatch = fit_to_nodes(sweep.points, slurm)
+    first, root = points[0].config, sweep.chosen_folder.absolute()
+    if "\\" in str(root):
+        raise BadInput(f"SLURM cannot write a log to a path with a backslash: {root}")
+    if not is_sweep:
+        refuse_existing(root)
+    if not sweep.dry_run and not shutil.which("sbatch"):
+        raise BadInput("sbatch is not on the PATH; submit from a login node, or look with --dry-run")
+
+    def place() -> list[Point]:
+        return place_points(points, root, sweep.repeats) if is_sweep else [points[0].placed(root)]
+
+    placed = place()
+    with Checker(sweep.files) as checker:
+        due = checker.check(placed, sweep.retry, here=False)
+    if not due:
+        return EXIT_GOOD if print_ranking(placed, root) else EXIT_FAILED
+    if sweep.dry_run:
+        print(sbatch_file().read_text())
+    else:
+        root = output_folder(first, "sweep" if is_sweep else first.model.name).absolute()
+        due = due_points(place(), sweep.retry)
+        say(f"submitting {len(due)} of {len(placed)} point(s); results and logs go to {root}")
+    for tasks in _arrays(due):
+        if is_sweep:
+            listing = root / "points.json" if sweep.dry_run else write_tasks(tasks, root)
+            command = sbatch.array(tasks, root, listing) + (["--retry"] if sweep.retry else [])
+        else:
+            command = sbatch.job(tasks[0], root)
+        if sweep.dry_run:
+            _show(sbatch.variables, command, tasks if is_sweep else [])
+        else:
+            print(sbatch.send(command), flush=True)
+    return EXIT_GOOD
+
+
+def _arrays(points: Sequence[Point]) -> list[list[Point]]:
+    """The tasks of one array all have the same number of nodes."""
+    by_nodes: dict[int, list[Point]] = {}
+    for point in points:
+        by_nodes.setdefault(point.nodes, []).append(point)
+    return [
+        alike[at : at + _MOST_TASKS]
+        for alike in by_nodes.values()
+        for at in range(0, len(alike), _MOST_TASKS)
+    ]
+
+
+def _show(variables: dict[str, str], command: list[str], tasks: Sequence[Point]) -> None:
+    for index, point in enumerate(tasks):
+        print(plain(f"# task {index}: {point.title}".replace("\n", " ")))
+    assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    print(plain(f"{assignments} {shlex.join(redact(command))}"))

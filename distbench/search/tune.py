@@ -1,0 +1,106 @@
+"""The course of `tune`: plan the candidates, measure the most promising, and advise."""
+
+import shlex
+import shutil
+from dataclasses import dataclass, replace
+
+from distbench.common.console import say
+from distbench.common.processes import share_cores, usable_cpus
+from distbench.config.command_line import as_words
+from distbench.errors import BadInput
+from distbench.jobs.checker import Checker
+from distbench.jobs.points import compose_points, output_folder
+from distbench.jobs.sbatch import Slurm
+from distbench.jobs.supervise import Interruption
+from distbench.search import advice
+from distbench.search.launching import Launcher
+from distbench.search.planner import Planner
+from distbench.search.remedies import find_remedies
+from distbench.search.request import Request
+from distbench.search.search import Search
+from distbench.search.space import Choices, find_axes
+from distbench.search.trials import run_trials
+
+_AT_A_TIME_ON_SLURM = 4
+_STEPS_A_RUN = 25  # with warm-up and probes, in both arms
+_MOST_RANKS_A_CORE = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    memory: int | None
+    global_batch: int | None
+    budget_s: float
+    runs: int
+
+
+def tune(request: Request, typed: Choices, limits: Limits, slurm: Slurm | None) -> advice.Advice:
+    """Finds the fastest configuration that fits. `typed` holds the values given for searched keys."""
+    if slurm and not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
+        raise BadInput("nodes=N measures through SLURM, which is not on the PATH; world_size=N only plans")
+    measures = slurm is not None or request.is_local
+    world_size = _world_size(request, slurm)
+    fixed = {key: text for key, text in request.settings.items() if key not in typed}
+    request = replace(request, settings=fixed)
+    node_size = min(world_size, int(request.hardware.get("gpus_per_node", 8 if not measures else world_size)))
+    axes = find_axes(request.config, typed, world_size, node_size, limits.global_batch)
+
+    with Planner(request, world_size, limits.memory, measures) as planner:
+        # At a fixed global batch, a larger batch makes no step longer.
+        bounded = measures and not limits.global_batch
+        longest_ms = 1000 * limits.budget_s / limits.runs / _STEPS_A_RUN if bounded else float("inf")
+        search = Search(axes, planner.plan, longest_ms, planner.threads.map)
+        planned = search.run()
+        fitting = [candidate for candidate in planned if candidate.plan.fits]
+        remedies = [] if fitting else find_remedies(planned[0], planner, limits.global_batch)
+    say(f"planned {len(search.seen)} of {search.size} candidates; {len(fitting)} distinct ones fit")
+
+    command = _command_start(request, slurm, world_size, node_size)
+    if not fitting:
+        return advice.nothing_fits(planned[0], remedies)
+    if not measures:
+        return advice.from_plans(fitting, command)
+    root = output_folder(request.config, "tune").absolute()
+    launch = {"nproc": str(node_size)} | ({"nodes": str(world_size // node_size)} if slurm else {})
+    if slurm is None:
+        share_cores(world_size)
+    launcher = Launcher(fixed | launch, request.files, slurm, root, Interruption().catch())
+    at_a_time = 1 if slurm is None else _AT_A_TIME_ON_SLURM
+    try:
+        trials = run_trials(fitting, launcher, limits.budget_s, limits.runs, at_a_time, limits.memory)
+    except KeyboardInterrupt:
+        say(f"interrupted; to go on, run the same command with output_dir={shlex.quote(str(root))}")
+        raise
+    return advice.from_trials(trials, command, limits.memory, root)
+
+
+def _world_size(request: Request, slurm: Slurm | None) -> int:
+    if slurm is not None:
+        if request.is_local and request.config.device != "cpu":
+            raise BadInput("add hardware=NAME, so that candidates are planned for the cluster's GPUs")
+        return request.world_size or 1
+    if not request.is_local:
+        if request.world_size is None:
+            raise BadInput("hardware=NAME needs world_size=N; to measure on this machine, drop hardware")
+        return request.world_size
+    with Checker(request.files) as checker:
+        [point] = compose_points([request.settings], request.files)
+        devices = checker.count_devices(point.config)
+        world_size = request.world_size or checker.with_nproc(point).nproc or 1
+    if world_size > (devices or _MOST_RANKS_A_CORE * usable_cpus()):
+        raise BadInput(f"this machine cannot run {world_size} ranks; to rank by the plan, add hardware=NAME")
+    return world_size
+
+
+def _command_start(request: Request, slurm: Slurm | None, world_size: int, node_size: int) -> list[str]:
+    """The command that runs a candidate, without the candidate's own settings."""
+    nodes = f"nodes={world_size // node_size}"
+    if slurm is not None:
+        start = ["submit", nodes, *as_words({"nproc": str(node_size)} | slurm.keys)]
+        start += [f"--sbatch={option}" for option in slurm.options]
+    elif world_size > node_size:
+        start = ["submit", nodes, f"gpus_per_node={node_size}"]
+    else:
+        start = ["run", f"nproc={world_size}"]
+    fixed = {key: text for key, text in request.settings.items() if key != "output_dir"}
+    return ["distbench", *start, *request.files.as_options(), *as_words(fixed)]
