@@ -88,7 +88,7 @@ def main(out: Path, overrides: list[str]) -> int:
     for name, keys in cases.items():
         with (out / f"{name}.json").open("w") as stream:
             plans.append(subprocess.Popen([*_DISTBENCH, "plan", "--json", *keys], stdout=stream))
-    pytest = [sys.executable, "-m", "pytest", "-q", "tests/test_gpu.py"]
+    pytest = [sys.executable, "-m", "pytest", "-q", "tests/gpu"]
     tests = subprocess.Popen(pytest, cwd=Path(__file__).resolve().parents[1])
     tests_code, *_ = (finish(process, start + TESTS_LIMIT_S) for process in (tests, *plans))
     for name, keys in cases.items():

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+from paths import CHECKOUT, SUPPORT
 from ranks_pool import RanksPool
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -21,8 +22,7 @@ def isolated_environment(tmp_path_factory):
         patch.setenv("DISTBENCH_TEST_RUNS", str(tmp_path_factory.mktemp("runs")))
         patch.setenv("HOME", str(home))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
-        tests = Path(__file__).parent
-        patch.setenv("PYTHONPATH", os.pathsep.join([str(tests.parent), str(tests)]))
+        patch.setenv("PYTHONPATH", os.pathsep.join([str(CHECKOUT), str(SUPPORT)]))
         yield
 
 

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from paths import CHECKOUT
 
 from distbench.results import load_result
 
-CHECKOUT = Path(__file__).parent.parent
 TORCHRUN = (sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1")
 
 

@@ -13,6 +13,7 @@ from distbench.errors import BadInput
 from distbench.models import weights
 from distbench.parallel.strategy import local
 from distbench.runtime.ranks import choose_device
+from distbench.workload.digests import find_digests
 from distbench.workload.prepare import prepare
 from distbench.workload.tasks import make_task
 
@@ -179,3 +180,9 @@ def test_device_choice(kind):
     no_accelerator = mock.patch("torch.accelerator.current_accelerator", return_value=None)
     with no_accelerator, pytest.raises(BadInput, match="only cpu"):
         choose_device(kind, 0, 1)
+
+
+def test_a_run_stores_its_digests(single):
+    keys = ("model=nanogpt", f"data={__file__}")
+    result = single.benchmark(*keys, "compile=none", "steps=1", "accuracy=false")
+    assert result.digests == find_digests(load_config(keys)) != {}

@@ -2,11 +2,11 @@
 
 import csv
 import json
-from pathlib import Path
 
 import pytest
 import torch
 from false_alarms import distinct_tiny_models
+from paths import CHECKOUT
 
 from distbench.commands import models as catalogue
 from distbench.config.compose import load_config
@@ -49,7 +49,7 @@ PUBLISHED = {
     ("toy",): (33 * 256 + 4 * (257 * 1024 + 1025 * 256) + 257 * 32, 4),
 }
 SIZES = {name: size for names, size in PUBLISHED.items() for name in names}
-EXPECTED = Path(__file__).parent.parent / "expected"
+EXPECTED = CHECKOUT / "expected"
 
 
 def test_listing_has_the_published_counts(capsys):

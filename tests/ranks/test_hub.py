@@ -1,18 +1,18 @@
 """model=hf: real weights, real text and architectures from outside the catalogue."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from paths import FIXTURES
 
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
 from distbench.workload.prepare import prepare
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-TEXT = Path(__file__).parent / "fixtures" / "prose.txt"
+TEXT = FIXTURES / "prose.txt"
 SMALL = {"vocab_size": 301, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 
 

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import zipfile
 from functools import partial
-from pathlib import Path
 
 import pytest
 from launches import (
@@ -21,12 +20,12 @@ from launches import (
     selected,
     wait_for,
 )
+from paths import CHECKOUT, SUPPORT
 from slurm_cluster import two_nodes, why_unavailable
 
 from distbench import cli
 from distbench.jobs.sbatch import sbatch_file
 
-TESTS = Path(__file__).parent
 AWKWARD = 'a b "c" [d] $(touch ran) `touch ran` $$ $local_rank ; * é'
 FOLDER = "out %j $(touch ran) 'x'"
 
@@ -48,7 +47,7 @@ def by_hand(cluster, folder, nodes, *arguments):
 
 def install_wheel(target):
     build = [sys.executable, "-m", "hatchling", "build", "--target=wheel", f"--directory={target}"]
-    subprocess.run(build, cwd=TESTS.parent, check=True, capture_output=True)
+    subprocess.run(build, cwd=CHECKOUT, check=True, capture_output=True)
     [wheel] = target.glob("*.whl")
     with zipfile.ZipFile(wheel) as archive:
         archive.extractall(target)
@@ -60,7 +59,7 @@ def two_node_job(cluster, folder):
     (folder / "set up.sh").write_text('export FROM_SETUP="$#:$SLURM_JOB_ID$UNSET"\n')
     options = ("nodes=2", "gpus_per_node=1", "partition=bench", "time=20", "setup=set up.sh")
     overrides = ("accuracy=true", "steps=2", f"model.config.note='{AWKWARD}'", f"output_dir={FOLDER}")
-    launch = submit(cluster, folder, *options, *overrides, PYTHONPATH=f"{folder / 'site'}:{TESTS}")
+    launch = submit(cluster, folder, *options, *overrides, PYTHONPATH=f"{folder / 'site'}:{SUPPORT}")
     assert launch.code == 0, launch.output
     launch.facts = cluster.facts(launch.job)
     cluster.await_job(launch.job)

@@ -1,12 +1,12 @@
 import csv
 import itertools
 import shutil
-from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from made_results import make_result, save
+from paths import CHECKOUT
 
 from distbench.cli import main
 from distbench.errors import BadInput
@@ -371,7 +371,7 @@ def test_a_result_meets_no_row_of_another_device_or_task(check, name, text, righ
 
 @pytest.mark.parametrize(("task", "other"), [("train", "infer"), ("infer", "train")])
 def test_the_catalogue_s_files_name_their_task(check, task, other):
-    lines = (Path(__file__).parents[1] / "expected" / f"{task}.csv").read_text().splitlines()
+    lines = (CHECKOUT / "expected" / f"{task}.csv").read_text().splitlines()
     text = "\n".join(line for line in lines if line.startswith(("name,", "toy,")))
     assert [check(text, make_result(keys={"task": each}))[0] for each in (task, other)] == [0, 1]
 

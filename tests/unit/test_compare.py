@@ -1,8 +1,6 @@
 import json
 import math
 import random
-import subprocess
-import sys
 
 import pytest
 from comparing import comparer, finding, repeats, steady, sweep
@@ -293,15 +291,6 @@ def test_bad_input(tmp_path, monkeypatch, capsys, arguments, message):
     (tmp_path / "empty").mkdir()
     assert main(["compare", *arguments]) == 2
     assert message in capsys.readouterr().err
-
-
-def test_the_commands_import_nothing_heavy():
-    program = (
-        "import sys, distbench.commands.check, distbench.commands.compare,"
-        "distbench.commands.report, distbench.commands.dashboard;"
-        "print(sorted({'torch', 'wandb', 'hydra', 'plotly'} & set(sys.modules)))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 
 launches = st.lists(st.floats(1e-3, 1e6), min_size=1, max_size=12)

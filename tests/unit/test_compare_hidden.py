@@ -3,11 +3,11 @@
 import shutil
 from copy import deepcopy
 from dataclasses import asdict
-from pathlib import Path
 
 import pytest
 from comparing import comparer, edited, finding, repeats, steady, sweep
 from made_results import MIB, make_result, save
+from paths import FIXTURES
 
 from distbench.cli import main
 from distbench.config.compose import load_config
@@ -148,7 +148,7 @@ def test_a_variant_that_base_could_not_ask_for_is_only_in_new(compare):
 
 
 def test_a_result_of_the_first_release_compares_with_one_of_this(compare):
-    old = load_result(Path(__file__).parent / "fixtures" / "result_v1.json")
+    old = load_result(FIXTURES / "result_v1.json")
     new = deepcopy(old)
     new.config = asdict(load_config([*old.arguments, "device=cpu", "precision=fp32"]))
     new.digests, new.model.idle_parameters = {"data": "a"}, 0

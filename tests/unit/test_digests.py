@@ -133,9 +133,3 @@ def test_a_models_source_is_the_code_that_it_imports_from_the_user(
 
     before, after = of(tmp_path / "one", OWN), of(tmp_path / "two", OWN | {file: content})
     assert [name for name in ("model_source", "batch_source") if before[name] != after[name]] == changed
-
-
-def test_a_run_stores_its_digests(single):
-    keys = ("model=nanogpt", f"data={__file__}")
-    result = single.benchmark(*keys, "compile=none", "steps=1", "accuracy=false")
-    assert result.digests == digests_of(*keys) != {}

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from paths import FIXTURES
 
 from distbench.common.secrets import redact
 from distbench.errors import BadInput
@@ -19,7 +20,7 @@ from distbench.results.stats import speedup_interval, t_quantile
 from distbench.results.store import as_json, claim_folder, save_result
 from distbench.views.table import print_result
 
-VERSION_1 = Path(__file__).parent / "fixtures" / "result_v1.json"
+VERSION_1 = FIXTURES / "result_v1.json"
 
 
 def blank():
