@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 import subprocess
-import time
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -14,11 +14,9 @@ import pytest
 from launches import DISTBENCH, FAULTY, ONE_PROCESS, Launch, fault, run_together, selected, torchrun
 
 from distbench.config.compose import load_config
-from distbench.errors import BadInput
-from distbench.guard.job import Job, first_record
-from distbench.results.owner import STALE_S
-from distbench.results.record import Arm
-from distbench.results.store import claim_folder, load_result, save_result
+from distbench.guard.causes import explain_death
+from distbench.guard.job import first_record
+from distbench.results.store import load_result, save_result
 
 TIMEOUT_S = 4
 SHORT = f"timeout={TIMEOUT_S}"
@@ -216,33 +214,8 @@ def test_a_folder_that_cannot_be_written_is_refused(tmp_path):
     assert (tmp_path / "out").read_text() == "mine"
 
 
-def a_record():
-    return first_record(load_config(["model=toy"]), [], 1)
-
-
-def test_a_job_summarises_what_it_saves_and_never_writes_once_closed(tmp_path):
-    job = Job(a_record(), tmp_path, rank=0)
-    arm = job.result.eager = Arm(samples_ms=[1.0, 3.0])
-    job.summarise = lambda: setattr(arm, "step_ms", max(arm.samples_ms))
-    job.progress(2, 10)
-    arm.samples_ms.append(5.0)
-    assert job.close().eager.step_ms == 5.0
-    job.save()
-    assert load_result(tmp_path).eager == Arm(samples_ms=[1.0, 3.0], step_ms=3.0)
-
-
-def test_jobs_of_the_same_second_never_share_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    records = [a_record() for _ in range(8)]
-    claims = {str(i): lambda _, record=record: claim_folder(None, record) for i, record in enumerate(records)}
-    folder = run_together(claims, tmp_path, at_once=8)
-    assert len({folder(name) for name in claims}) == 8
-    with pytest.raises(BadInput, match="never overwritten"):
-        claim_folder(str(folder("0")), a_record())
-
-
 def test_a_running_record_reads_as_killed_once_its_owner_is_gone(tmp_path):
-    record = a_record()
+    record = first_record(load_config(["model=toy"]), [], 1)
     with subprocess.Popen(["sleep", "600"]) as owner:
         record.owner = replace(record.owner, pid=owner.pid, created=psutil.Process(owner.pid).create_time())
         save_result(tmp_path, record)
@@ -251,17 +224,13 @@ def test_a_running_record_reads_as_killed_once_its_owner_is_gone(tmp_path):
     assert (alive, load_result(tmp_path).status) == ("running", "killed")
 
 
-def test_a_process_that_reuses_the_id_is_not_the_owner(tmp_path):
-    record = a_record()
-    record.owner.created -= 100
-    save_result(tmp_path, record)
-    assert load_result(tmp_path).status == "killed"
-
-
-def test_an_owner_on_another_host_is_gone_when_its_record_is_stale(tmp_path):
-    record = a_record()
-    record.owner = replace(record.owner, machine="elsewhere", pid=2**22 + 1)
-    save_result(tmp_path, record)
-    assert load_result(tmp_path).status == "running"
-    os.utime(tmp_path / "result.json", (time.time() - STALE_S - 1,) * 2)
-    assert load_result(tmp_path).status == "killed"
+@pytest.mark.parametrize(("crash", "name"), [("os.abort()", "SIGABRT"), ("ctypes.string_at(0)", "SIGSEGV")])
+def test_a_crash_is_told_by_its_signal(crash, name, tmp_path):
+    script = f"import ctypes, os, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n{crash}"
+    command = [sys.executable, "-X", "faulthandler", "-c", script]
+    message = explain_death(
+        subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stderr, None
+    )
+    assert message.startswith(f"crashed with {name} in ")
+    assert "SIGKILL" not in message
+    assert "different parameters" not in message

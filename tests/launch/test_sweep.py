@@ -1,166 +1,22 @@
-"""`distbench sweep` and `distbench run`: the grid, resuming, and the table."""
+"""`distbench sweep` and `distbench run`: real launches, and resuming them."""
 
 import json
 import os
 import signal
-import time
-from argparse import Namespace
-from pathlib import Path
 
 import pytest
 from launches import DISTBENCH, FAULTY, ONE_PROCESS, Launch, read_record, run_together, selected, wait_for
+from made_points import points_of, store
+from reporting import table_rows
 
 from distbench import cli
-from distbench.config.compose import choices, load_config
-from distbench.config.grid import expand, named_sweeps, read_settings
-from distbench.guard.job import first_record
-from distbench.jobs.points import compose_points, place_points
-from distbench.jobs.ranking import print_ranking
-from distbench.results.record import Arm, Failure
-from distbench.results.store import save_result
 from distbench.workload.digests import find_digests
-
-NO_FILES = Namespace(config_dir=None, config_name="config")
-
-
-def grid_of(*overrides, config_dir=None):
-    return expand(read_settings(overrides), config_dir, repeats=1)
-
-
-def points_of(root, *overrides, repeats=1):
-    return place_points(compose_points(grid_of("model=toy", *overrides), NO_FILES), root, repeats)
-
-
-@pytest.mark.parametrize(
-    ("override", "values"),
-    [
-        ("seed=3,1", ["3", "1"]),
-        ("seed=range(1,6,2)", ["1", "3", "5"]),
-        ("seed=sort(choice(2,1))", ["1", "2"]),
-        ("model.wrap=[A,B]", ["[A,B]"]),
-        ("model.wrap=[A,B],root", ["[A,B]", "root"]),
-        ("parallel=glob(fsdp*)", ["fsdp", "fsdp1"]),
-        ("data=a b.txt,c.txt", ["a b.txt", "c.txt"]),
-        ("data='a,b.txt'", ["'a,b.txt'"]),
-        ("data=notes (é).txt", ["notes (é).txt"]),
-        ("output_dir=a,b", ["a,b"]),
-    ],
-)
-def test_hydras_sweep_grammar(override, values):
-    assert grid_of(override) == [{override.partition("=")[0]: value} for value in values]
-
-
-def test_named_sweeps_hold_valid_points_and_yield_to_the_command_line():
-    for name in named_sweeps():
-        grid = grid_of(f"sweep={name}")
-        assert len(compose_points(grid, NO_FILES)) == len(grid) > 1
-    catalogue = {settings["model"] for settings in grid_of("sweep=catalogue") + grid_of("sweep=torchbench")}
-    assert catalogue == set(choices("model")) - {"hf", "custom"}
-    assert grid_of("sweep=scaling", "nproc=1,2") == [{"nproc": "1"}, {"nproc": "2"}]
-
-
-def test_a_sweep_file_of_ones_own_may_come_from_windows(tmp_path):
-    (tmp_path / "sweep").mkdir()
-    (tmp_path / "sweep" / "mine.yml").write_text("grids:\r\n- seed: 1, 2\r\n- profile: true\r\n", "utf-16")
-    assert grid_of("sweep=mine", config_dir=str(tmp_path)) == [
-        {"seed": "1"},
-        {"seed": "2"},
-        {"profile": "true"},
-    ]
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["sweep", "seed=range(0,1000000000000)"], "limit of 10,000"),
-        (["sweep", "seed=shuffle(range(0,1000000000000))"], "limit of 10,000"),
-        (["sweep", "seed=range(0,101)", "steps=range(1,11)", "repeats=10"], "limit of 10,000"),
-        (["sweep", "seed=range(0,5,0)"], "step of 0"),
-        (["sweep", "seed=range(5,0)"], "has no values"),
-        (["sweep", "learning_rate=interval(0,1)"], "no end of values"),
-        (["sweep", "batch_size=1,0"], "at batch_size=0: "),
-        (["sweep", "nproc=1,x"], "nproc=x: it must be a whole number"),
-        (["sweep", "sweep=shardin"], "Did you mean sharding?"),
-        (["sweep", "nodes=1,2"], "distbench submit"),
-        (["run", "seed=1,2"], "distbench sweep"),
-        (["run", "nproc=1,2"], "distbench sweep"),
-        (["run", "repeats=0"], "repeats=0: it must be a whole number"),
-    ],
-)
-def test_bad_input_is_refused_at_once(arguments, message, tmp_path, capsys):
-    start = time.process_time()
-    assert cli.main([*arguments, f"output_dir={tmp_path / 'out'}"]) == 2
-    assert time.process_time() - start < 5
-    [line] = capsys.readouterr().err.splitlines()
-    assert message in line
-    assert not (tmp_path / "out").exists()
 
 
 def test_multirun_points_to_sweep(tmp_path):
     launch = Launch(tmp_path, *ONE_PROCESS, "--multirun", "seed=1,2").finish()
     assert launch.code == 2
     assert "distbench sweep" in launch.output
-
-
-def test_a_folder_stays_with_what_it_measured(tmp_path):
-    [first] = points_of(tmp_path, "seed=1", "timeout=5")
-    first.folder.mkdir()
-    grown = points_of(tmp_path, "timeout=50", "seed=2,1,1", repeats=2)
-    assert [point.folder == first.folder for point in grown] == [False, True, False, False]
-    assert len({point.folder for point in grown}) == 4
-    assert {point.config.wandb.group for point in grown} == {first.config.wandb.group}
-    for other in ("steps=3", "nproc=2", "model.config.width=8"):
-        assert points_of(tmp_path, "seed=1", other)[0].folder != first.folder
-
-
-@pytest.mark.parametrize("root", ["a ${b} [c]", "'quoted'", r"back\${slash}"])
-def test_ranks_read_the_config_that_the_sweep_checked(root):
-    for point in points_of(Path(root), "optimizer=sgd,adamw"):
-        assert load_config(point.arguments) == point.config
-
-
-def store(point, tokens_per_s, status="pass", threads=1, digests=()):
-    result = first_record(point.config, point.arguments, point.world_size)
-    result.environment |= {"devices": ["a CPU"] * point.nproc, "threads": threads}
-    result.digests = dict(digests)
-    result.eager = Arm(step_ms=999.0, tokens_per_s=1.0, sequences_per_s=0.1)
-    result.compiled = Arm(step_ms=10.0, tokens_per_s=tokens_per_s, sequences_per_s=tokens_per_s / 10)
-    result.status, result.error = status, None if status == "pass" else Failure(1, "[red]\x1b[2Jfull")
-    point.folder.mkdir()
-    save_result(point.folder, result)
-
-
-def table_rows(output):
-    return [line.split() for line in output.splitlines() if "nproc=" in line and ":" not in line]
-
-
-def test_the_table_ranks_good_runs_and_scales_only_like_with_like(tmp_path, capsys):
-    points = points_of(tmp_path, "device=cpu", "seed=0,1", "nproc=1,2,4")
-    store(points[0], 100)
-    store(points[1], 150)
-    store(points[2], 900, "OOM")
-    store(points[3], 70)
-    store(points[4], 120, threads=2)
-    assert not print_ranking(points, tmp_path)
-    output = capsys.readouterr().out
-    assert [" ".join(row) for row in table_rows(output)] == [
-        "1 seed=0 nproc=2 pass 2 150.0 10.0 75%",
-        "2 seed=1 nproc=2 pass 2 120.0 10.0 -",
-        "3 seed=0 nproc=1 pass 1 100.0 10.0 100%",
-        "4 seed=1 nproc=1 pass 1 70.0 10.0 -",
-        "- seed=0 nproc=4 OOM 4 - - -",
-        "- seed=1 nproc=4 not run 4 - - -",
-    ]
-    assert "seed=0 nproc=4: OOM on rank 1: [red] [2Jfull" in output
-
-
-def test_repeats_give_their_median(tmp_path, capsys):
-    points = points_of(tmp_path, "nproc=1", repeats=4)
-    for point, rate in zip(points, (100, 400, 110), strict=False):
-        store(point, rate)
-    store(points[3], 900, "invalid")
-    print_ranking(points, tmp_path)
-    assert "1 model=toy 3 pass, 1 invalid 1 110.0 10.0" in " ".join(capsys.readouterr().out.split())
 
 
 def records_in(folder):

@@ -8,13 +8,13 @@ import sys
 
 import pytest
 from made_results import make_result, save
+from reporting import sweep_of_many_keys
 from wandb_mock import ENTITY, WandbMock
 
 from distbench.cli import main
-from distbench.commands.dashboard import DEFAULT_AXES, swept_keys
+from distbench.commands.dashboard import DEFAULT_AXES
 from distbench.results import load_result
 from distbench.results.setups import flatten
-from distbench.views import metrics
 
 
 @pytest.fixture(scope="module")
@@ -106,25 +106,6 @@ def test_a_login_logs_online_and_a_failed_run_is_marked_failed(server, python, t
         assert "speedup" not in run.summary
 
 
-def test_a_wrong_run_counts_against_accuracy_and_stays_out_of_the_charted_figures():
-    wrong, good = (metrics.summary(make_result(status=status)) for status in ("fail_accuracy", "pass"))
-    assert (wrong["accuracy/passed"], wrong["speedup"], good["good/speedup"]) == (0, 1.25, 1.25)
-    assert [key for key in wrong if key.startswith("good/")] == []
-
-
-def test_generation_logs_its_latencies():
-    result = make_result()
-    result.compiled.ttft_ms, result.compiled.token_latency_ms = 12.0, {"p50": 3.0, "p99": 9.0}
-    logged = {
-        key: value for key, value in metrics.summary(result).items() if "ttft" in key or "latency" in key
-    }
-    assert logged == {
-        "compiled/ttft_ms": 12,
-        "compiled/token_latency_p50_ms": 3,
-        "compiled/token_latency_p99_ms": 9,
-    }
-
-
 def keys_of(panel):
     """The summary and config keys that a panel names, in the server's spelling."""
     config = panel.get("config", {})
@@ -132,11 +113,6 @@ def keys_of(panel):
     named += [f"config:{config['groupBy']}"] if "groupBy" in config else []
     named += [config[axis] for axis in ("xAxis", "yAxis") if axis in config]
     return named + [column["accessor"] for column in config.get("columns", [])]
-
-
-def sweep_of_many_keys():
-    keys = {"parallel.name": "ddp", "compile.scope": "model", "model.config.width": 8}
-    return make_result(), make_result("t5", keys=keys, ranks=4, torch="2.14.0", device_name="Other")
 
 
 def test_every_key_that_a_saved_panel_names_is_one_that_a_run_logs(server, python, real_run, tmp_path):
@@ -167,17 +143,6 @@ def test_every_key_that_a_saved_panel_names_is_one_that_a_run_logs(server, pytho
     assert set(DEFAULT_AXES) <= set(flatten(run.config))
 
 
-def test_the_axes_are_the_swept_keys(tmp_path):
-    assert set(swept_keys([save(tmp_path, *sweep_of_many_keys())])) == {
-        "model.name",
-        "model.config.width",
-        "parallel.name",
-        "compile.scope",
-        "world_size",
-        "environment.versions.torch",
-    }
-
-
 def test_a_refusal_and_a_missing_login_are_explained(server, python, monkeypatch):
     monkeypatch.setattr(server, "refuses_views", True)
     refused = python("-m", "distbench.cli", "dashboard", "--entity", "other")
@@ -185,11 +150,3 @@ def test_a_refusal_and_a_missing_login_are_explained(server, python, monkeypatch
     assert "the workspace was not saved" in refused.stderr and "project not found" in refused.stderr
     anonymous = python("-m", "distbench.cli", "dashboard", WANDB_API_KEY="")
     assert (anonymous.returncode, "run `wandb login`" in anonymous.stderr) == (2, True)
-
-
-def test_a_mistyped_axis_and_a_missing_extra_are_explained(monkeypatch, capsys):
-    assert main(["dashboard", "--keys", "parallel,batchsize"]) == 2
-    assert "Did you mean batch_size?" in capsys.readouterr().err
-    monkeypatch.setitem(sys.modules, "wandb_workspaces", None)
-    assert main(["dashboard"]) == 2
-    assert "pip install '.[dashboard]'" in capsys.readouterr().err

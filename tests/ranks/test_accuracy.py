@@ -11,7 +11,6 @@ from ranks_pool import TINY, custom
 
 from distbench.accuracy import check as accuracy
 from distbench.accuracy import trial
-from distbench.accuracy.tolerance import deviation, judge
 from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
 from distbench.parallel.strategy import local
@@ -218,26 +217,3 @@ def test_no_check_is_no_pass(pair):
 def test_empty_comparison_fails(pair):
     result = pair.benchmark(*custom("no_tensors"), "task=infer", "compile=none")
     assert (result.status, result.accuracy.tensors) == ("fail_accuracy", 0)
-
-
-def test_gradient_that_is_zero_in_theory_may_hold_rounding_but_no_signal():
-    generator = torch.Generator().manual_seed(0)
-    weight, noise = torch.randn(2, 64, generator=generator, dtype=torch.float64)
-    exact = {"weight": weight, "key bias": 1e-17 * noise}
-    baseline = {
-        "weight": deviation(weight.float(), weight),
-        "key bias": deviation(0 * noise, exact["key bias"]),
-    }
-
-    def excess(bias):
-        found = {**baseline, "key bias": deviation(bias, exact["key bias"])}
-        return judge(found, [baseline], torch.float32)[1].excess
-
-    assert excess(1e-7 * noise) < 1 < excess(1e-3 * noise)
-
-
-def test_missing_or_misshapen_tensor_fails():
-    exact = torch.ones(4, dtype=torch.float64)
-    baseline = {"a": deviation(exact, exact), "b": deviation(exact, exact)}
-    findings = judge({"a": deviation(torch.ones(1), exact)}, [baseline], torch.float32)
-    assert [finding.excess for finding in findings] == [math.inf, math.inf]

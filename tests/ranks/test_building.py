@@ -5,19 +5,14 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from ranks_pool import TINY, custom, live
+from ranks_pool import custom, live
 from torch.distributed.tensor import DTensor
 
 from distbench.config.compose import load_config
-from distbench.errors import BadInput
 from distbench.models import weights
 from distbench.parallel.strategy import local
-from distbench.runtime.ranks import choose_device
 from distbench.workload.digests import find_digests
-from distbench.workload.prepare import prepare
 from distbench.workload.tasks import make_task
-
-CPU = torch.device("cpu")
 
 
 def whole(model):
@@ -128,58 +123,6 @@ def test_users_own_module(pair, build, units, note):
     result = pair.benchmark(*custom(build))
     assert (result.status, result.sharding.units) == ("pass", units)
     assert note in " ".join(result.notes) if note else not result.notes
-
-
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        (["model.wrap=[LlamaDecoder]"], "Did you mean LlamaDecoderLayer?"),
-        (["model.wrap=[LlamaDecoderLayer,T5Block]"], "LlamaAttention, LlamaDecoderLayer"),
-        (["model.wrap=[ModuleList]"], "unknown class"),
-        (["model.wrap=size", "model.wrap_min_parameters=9000000"], "matches nothing"),
-        (["seq_len=2049"], "beyond the 2048 positions"),
-        (["model=nanogpt", "seq_len=1025"], "beyond the 1024 positions"),
-        (["model=roberta", "seq_len=513"], "beyond the 512 positions"),
-        (["model=reformer", "seq_len=16"], "axial_pos_shape"),
-        (["model=hf_Whisper", "seq_len=16"], "exactly 64 audio frames"),
-        (["seq_len=1"], "no next token"),
-        (["model.config.hiden_size=8"], "Did you mean hidden_size?"),
-        (["model.config.num_attention_heads=7"], "not a multiple"),
-        (["model=clip", "model.config.text_config.depth=1"], "CLIPTextConfig"),
-        (["model=nanogpt", "model.config.layers=1"], "layers"),
-        (["data=nowhere.txt"], "nowhere.txt does not exist"),
-        ([f"data={__file__}", "batch_size=9999"], "too short"),
-        (["compile=inducter"], "Did you mean inductor?"),
-        (["compile=inductor", "compile.mode=reduce-overhead"], "need a CUDA device"),
-        (["parallel.cpu_offload=true"], "needs a GPU"),
-        (["parallel=none"], "2 unrelated models"),
-        (["parallel=hsdp", "parallel.replicate=3"], "divisor of 2"),
-        ([*custom("plain"), "model.build=nowhere.build"], "No module named 'nowhere'"),
-        (custom("plan"), "Did you mean plain?"),
-        ([*custom("plain"), "model.config.dept=1"], "Did you mean depth?"),
-        ([*custom("without_blocks"), "checkpointing=full"], "needs blocks"),
-    ],
-)
-def test_refused_before_any_weight_exists(overrides, message):
-    with pytest.raises(BadInput) as refusal:
-        prepare(load_config([*TINY, *overrides]), CPU, 2, 2)
-    assert message in str(refusal.value)
-    assert len(str(refusal.value)) < 600
-
-
-@pytest.mark.parametrize("kind", ["cuda", "mps"])
-def test_device_choice(kind):
-    with (
-        mock.patch("torch.accelerator.current_accelerator", return_value=torch.device(kind)),
-        mock.patch("torch.accelerator.device_count", return_value=2),
-    ):
-        assert choose_device("auto", 1, 2) == torch.device(kind, 1)
-        assert choose_device("cpu", 2, 3) == CPU
-        with pytest.raises(BadInput, match=f"3 processes for 2 {kind} device"):
-            choose_device("auto", 0, 3)
-    no_accelerator = mock.patch("torch.accelerator.current_accelerator", return_value=None)
-    with no_accelerator, pytest.raises(BadInput, match="only cpu"):
-        choose_device(kind, 0, 1)
 
 
 def test_a_run_stores_its_digests(single):

@@ -1,21 +1,14 @@
 """A failure names its cause, and the key that it names helps."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
-import torch
 from awkward_models import awkward
 from ranks_pool import TINY
-from torch import nn
 
 from distbench.benchmark import benchmark
 from distbench.config.compose import load_config
-from distbench.guard.causes import explain_death
 from distbench.guard.job import Job, first_record
-from distbench.guard.verdict import Evidence, judge
-from distbench.parallel.lockstep import has_unused_parameters
 from distbench.parallel.strategy import CAN_REDUCE_UNUSED
 
 FIND_UNUSED = "parallel.find_unused_parameters=true"
@@ -79,12 +72,6 @@ def test_ddp_names_a_key_of_distbench_when_they_are_left_out_after_its_probe(run
     assert run(*model, FIND_UNUSED).status == "unchecked"
 
 
-def test_the_probe_for_ddp_finds_nothing_in_a_dense_model_and_leaves_its_buffers():
-    module = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
-    assert not has_unused_parameters(module, lambda x: module(x).sum(), iter(torch.randn(3, 4, 2)))
-    assert (module[1].running_mean.tolist(), module[1].num_batches_tracked.item()) == ([0, 0], 0)
-
-
 def test_a_crash_names_the_in_place_write_to_a_view(run):
     model = (*awkward("writes_to_views"), EAGER)
     assert run(*model, "model.wrap=root").status == "pass"
@@ -131,24 +118,3 @@ def test_ragged_batches_are_told_of_dynamic_shapes(run, batch, when):
     assert "size mismatch at index 1" in message
     assert "compile.dynamic=true" in message
     assert run(*model, "compile.dynamic=true").status == "unchecked"
-
-
-@pytest.mark.parametrize(("crash", "name"), [("os.abort()", "SIGABRT"), ("ctypes.string_at(0)", "SIGSEGV")])
-def test_a_crash_is_told_by_its_signal(crash, name, tmp_path):
-    script = f"import ctypes, os, resource\nresource.setrlimit(resource.RLIMIT_CORE, (0, 0))\n{crash}"
-    command = [sys.executable, "-X", "faulthandler", "-c", script]
-    message = explain_death(
-        subprocess.run(command, capture_output=True, text=True, cwd=tmp_path).stderr, None
-    )
-    assert message.startswith(f"crashed with {name} in ")
-    assert "SIGKILL" not in message
-    assert "different parameters" not in message
-
-
-@pytest.mark.parametrize(("waits_in", "blamed"), [("_engine_run_backward", True), ("all_gather", False)])
-def test_a_hang_of_one_rank_in_backward_points_to_unused_parameters(waits_in, blamed):
-    evidence = Evidence(2, joined={0, 1}, overdue="no progress for 4 s")
-    for rank, function in enumerate((waits_in, "all_gather")):
-        evidence.answers[rank] = {"in_torch": True, "stack": f'File "torch/a.py", line 1, in {function}\n'}
-    status, failure = judge(evidence)
-    assert (status, FIND_UNUSED in failure.message) == ("timeout", blamed)

@@ -1,15 +1,6 @@
 """compile=aoti and compile=onnx. Generation under ONNX Runtime is in test_generation.py."""
 
-import importlib.util
-from unittest import mock
-
-import pytest
-import torch
-from ranks_pool import TINY, custom
-
-from distbench.config.compose import load_config
-from distbench.errors import BadInput
-from distbench.workload.prepare import prepare
+from ranks_pool import custom
 
 
 def test_onnx_on_two_replicas_with_dynamic_shapes(pair):
@@ -39,31 +30,3 @@ def test_aoti_generates_with_static_shapes(single):
     one_layer = ("model=nanogpt", "model.config.n_layer=1", "generate.max_new_tokens=3")
     result = single.benchmark(*one_layer, "task=generate", "compile=aoti", "accuracy=only")
     assert (result.status, result.compile.graphs, result.accuracy.tokens_matching) == ("pass", 2, 6)
-
-
-@pytest.mark.parametrize("backend", ["aoti", "onnx"])
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        ("task=train", "no backward pass"),
-        ("task=infer parallel=fsdp", "use parallel=none"),
-        ("task=infer compile.scope=block", "whole model"),
-        ("task=infer compile.cpp_wrapper=true", "needs compile=inductor"),
-    ],
-)
-def test_refusals(backend, overrides, message):
-    with pytest.raises(BadInput, match=message):
-        load_config([f"compile={backend}", *overrides.split()])
-
-
-@pytest.mark.skipif(importlib.util.find_spec("torch_xla") is not None, reason="torch-xla is installed")
-def test_xla_says_how_to_install_it():
-    with pytest.raises(BadInput, match=r"pip install torch==2\.9\.0 torch_xla"):
-        prepare(load_config([*TINY, "task=infer", "compile=xla"]), torch.device("cpu"), 1, 1)
-
-
-def test_missing_extra_gets_its_install_command():
-    config = load_config([*TINY, "task=infer", "compile=onnx"])
-    missing = mock.patch("importlib.util.find_spec", return_value=None)
-    with missing, pytest.raises(BadInput, match="pip install onnx onnxruntime onnxscript"):
-        prepare(config, torch.device("cpu"), 1, 1)

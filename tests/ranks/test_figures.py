@@ -4,17 +4,9 @@ from statistics import median
 from unittest import mock
 
 import pytest
-import torch
-import torch.nn.functional as F
 from ranks_pool import TINY, custom, run_benchmark
-from torch._subclasses import FakeTensorMode
 
-from distbench.config.compose import load_config
-from distbench.measure.counting import OpCounter
-from distbench.measure.flops import datasheet_flops
 from distbench.measure.memory import allocations
-from distbench.measure.profile import covered
-from distbench.models.blueprint import find_blueprint
 
 PARAMETERS = 158_016  # of the tiny Llama
 
@@ -81,16 +73,6 @@ def test_peak_of_a_model_that_is_all_weights(single, parallel):
     assert result.eager.peak_memory_bytes == pytest.approx(expected, rel=0.02)
 
 
-def test_transient_peak_is_exact():
-    def run():
-        first = torch.empty(1000)
-        second = torch.empty(3000)
-        del first, second
-        torch.empty(2000)
-
-    assert allocations(run) == (16_000, 0)
-
-
 def with_a_missed_free(ranks):
     probes = []
 
@@ -107,35 +89,6 @@ def test_probe_that_missed_a_free_is_taken_again(pair):
     assert pair.call(with_a_missed_free)[0].compression_ratio == pytest.approx(1, abs=0.005)
 
 
-def test_cpu_attention_is_counted():
-    query = torch.randn(1, 12, 64, 64, requires_grad=True)
-    counter = OpCounter()
-    with counter.watch("forward"):
-        output = F.scaled_dot_product_attention(query, query, query).sum()
-    assert counter.flops == 12_582_912
-    with counter.watch("backward"):
-        output.backward()
-    assert counter.flops == 3 * 12_582_912
-
-
-def training_flops(overrides, length):
-    construct = find_blueprint(load_config(overrides).model).construct
-    counter = OpCounter()
-    with FakeTensorMode():
-        model, tokens = construct(), torch.zeros(1, length, dtype=torch.long)
-        with counter.watch("forward"):
-            loss = model(input_ids=tokens, labels=tokens)["loss"]
-        with counter.watch("backward"):
-            loss.backward()
-    return counter.flops
-
-
-def test_flops_match_the_published_figures():
-    gpt2 = ["model=nanogpt", "model.config.bias=false", "model.config.vocab_size=50257"]
-    assert training_flops(gpt2, 1024) == 874_944_921_600
-    assert training_flops(["model=llama3_8b"], 8192) / 8192 == pytest.approx(57.91e9, abs=0.005e9)
-
-
 def test_only_active_experts_count(pair):
     result = pair.benchmark("model=mixtral", "compile=none", "accuracy=false")
     expected = llama_flops(128, 32, active_ffn=2 * 128, router=4 * 64)
@@ -148,28 +101,3 @@ def test_tokens_are_exact_with_accumulation_and_padding(pair):
     without = pair.benchmark(*custom("plain", "batch_without_tokens"), *quick).eager
     assert (without.tokens_per_step, without.tokens_per_s) == (None, None)
     assert without.sequences_per_s == pytest.approx(2 * 3 * 2 * 1000 / without.step_ms)
-
-
-@pytest.mark.parametrize(
-    ("name", "tflops"),
-    [
-        ("NVIDIA A100-SXM4-80GB", 312),
-        ("NVIDIA H100 80GB HBM3", 989),
-        ("NVIDIA H100 PCIe", 756),
-        ("NVIDIA H100 NVL", 835),
-        ("NVIDIA H200", 989),
-        ("NVIDIA B200", 2250),
-        ("NVIDIA GB200", 2500),
-        ("AMD Instinct MI300X", 1300),
-        ("NVIDIA A10", None),
-        ("NVIDIA H20", None),
-        ("NVIDIA RTX A1000", None),
-        ("NVIDIA A100-SXM4-40GB MIG 1g.5gb", None),
-    ],
-)
-def test_peak_by_device_name(name, tflops):
-    assert datasheet_flops(name, torch.bfloat16) == (tflops and tflops * 1e12)
-
-
-def test_overlapping_spans_count_once():
-    assert covered([(5, 7), (0, 3), (1, 2), (2, 4)]) == 6

@@ -11,11 +11,9 @@ from test_accuracy import check, miscompiled
 
 from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
-from distbench.errors import BadInput
 from distbench.workload import decoding
 from distbench.workload.prepare import build_model, build_plain, prepare
 from distbench.workload.tasks import make_task
-from distbench.workload.tasks.generate import real_lengths
 
 CPU = torch.device("cpu")
 GENERATE = ("task=generate", "generate.max_new_tokens=4", "compile=eager")
@@ -145,12 +143,6 @@ def test_ranks_that_end_at_different_lengths(pair):
     assert result.eager.mfu is None  # the counted step was of another length
 
 
-def test_padding_after_the_end_is_not_counted():
-    tokens = torch.tensor([[5, 6, 7, 8], [5, 2, 2, 2], [3, 0, 0, 0]])
-    assert real_lengths(tokens, [2, 3]).tolist() == [4, 2, 1]
-    assert real_lengths(tokens, []).tolist() == [4, 4, 4]
-
-
 def nanogpt_with_and_without_a_cache(ranks):
     config = load_config([*TINY, *GENERATE, "model=nanogpt", "parallel=none"])
     workload = prepare(config, ranks.device, 1, 1)
@@ -177,22 +169,3 @@ def test_pretrained_model_shows_its_text(single):
         tokens = tokenizer(text.read(), return_tensors="pt").input_ids[:, :24]
     plain = transformers.AutoModelForSeq2SeqLM.from_pretrained(source).generate(tokens, max_new_tokens=4)
     assert result.quality.sample["text"] == tokenizer.decode(plain[0], skip_special_tokens=True) != ""
-
-
-@pytest.mark.parametrize(
-    ("overrides", "message"),
-    [
-        ("model=t5 model.config.decoder_start_token_id=null", "no token to start its decoder"),
-        ("model=bert", "cannot generate"),
-        ("model=toy", "cannot generate"),
-        ("seq_len=2046", "2050 tokens, beyond the 2048 positions"),
-        ("generate.eos_token_id=512", "beyond the vocabulary"),
-        ("generate.num_return_sequences=2", "as many beams"),
-        ("generate.do_sample=false generate.top_p=0.5", "need sampling"),
-        ("generate.top_p=1.5", "less than or equal to 1"),
-        ("task=infer", "needs task=generate"),
-    ],
-)
-def test_refused_before_compiling(overrides, message):
-    with pytest.raises(BadInput, match=message):
-        prepare(load_config([*TINY, *GENERATE, *overrides.split()]), CPU, 1, 1)

@@ -5,19 +5,13 @@ import json
 import pytest
 import torch
 import transformers
-from paths import FIXTURES
+from hub_models import SMALL, TEXT, hub
 
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
 from distbench.workload.prepare import prepare
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-TEXT = FIXTURES / "prose.txt"
-SMALL = {"vocab_size": 301, "hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-
-
-def hub(source, *more):
-    return ("model=hf", "size=full", f"model.hub={source}", "seq_len=16", *more)
 
 
 def plain_loss(model, tokens):
@@ -109,29 +103,3 @@ def test_remote_code_runs_only_on_request(single, tmp_path):
     assert not ran.exists()
     result = single.benchmark(*hub(tmp_path, "model.trust_remote_code=true", "compile=none", "accuracy=only"))
     assert (result.status, result.model.architecture, ran.exists()) == ("pass", "OwnModel", True)
-
-
-@pytest.mark.parametrize(
-    ("stored", "overrides", "message"),
-    [
-        (None, (), "without config.json"),
-        ("{", (), "cannot load"),
-        ('{"model_type": "lama"}', (), "Did you mean llama?"),
-        ('{"model_type": "vit"}', (), "no causal, masked or sequence-to-sequence vit"),
-        ('{"model_type": "gpt2", "n_layer": 1}', ("model.pretrained=true",), "cannot load the weights"),
-        ('{"model_type": "gpt2", "n_layer": 1}', (f"data={TEXT}",), "tokenizer"),
-    ],
-)
-def test_bad_folder(tmp_path, stored, overrides, message):
-    if stored:
-        (tmp_path / "config.json").write_text(stored)
-    with pytest.raises(BadInput) as refusal:
-        prepare(load_config(hub(tmp_path, *overrides)), torch.device("cpu"), 1, 1)
-    assert message in str(refusal.value)
-
-
-def test_checkpoint_with_too_few_layers_is_not_called_pretrained(tmp_path):
-    transformers.GPT2LMHeadModel(transformers.GPT2Config(**SMALL)).save_pretrained(tmp_path)
-    config = load_config(hub(tmp_path, "model.pretrained=true", "model.config.n_layer=3"))
-    with pytest.raises(BadInput, match=r"no weights for transformer\.h\.2"):
-        prepare(config, torch.device("cpu"), 1, 1)

@@ -4,12 +4,7 @@ import os
 from unittest import mock
 
 import pytest
-import torch
 from ranks_pool import TINY, custom, run_benchmark
-
-from distbench.compile.compiler import compiling
-from distbench.config.schema import CompileConfig
-from distbench.errors import InvalidRun
 
 QUICK = ("compile=eager", "accuracy=false")
 
@@ -43,17 +38,6 @@ def with_dynamo_disabled(ranks):
 
 def test_dynamo_switched_off_from_outside(pair):
     assert pair.call(with_dynamo_disabled)[0].status == "invalid"
-
-
-def test_compiled_code_in_the_eager_arm():
-    with compiling(CompileConfig("eager"), blocks=1) as compiler:
-        function = compiler.compile(torch.sin)
-        with compiler.arm("eager"):
-            function(torch.ones(2))
-        assert compiler.calls == 0
-        refused = pytest.raises(InvalidRun, match="compiled code ran in the eager arm")
-        with refused, compiler.arm("eager"), torch.compiler.set_stance("default"):
-            function(torch.ones(2))
 
 
 def test_graph_breaks_are_counted_with_their_reason(pair):

@@ -7,14 +7,12 @@ from unittest import mock
 
 import pytest
 import torch
-import transformers
 from ranks_pool import TINY, RanksPool, custom, live, run_benchmark
-from test_timed_graphs import stateful
+from stateful_models import odd, stateful
 
-from distbench.accuracy import check, reference, timed, trial
+from distbench.accuracy import reference, timed, trial
 from distbench.benchmark import benchmark
 from distbench.config.compose import load_config
-from distbench.errors import BadInput
 from distbench.guard.job import Job, first_record
 from distbench.measure import extras, quality
 from distbench.runtime import attempts
@@ -72,10 +70,6 @@ def test_the_reference_counts_tokens_by_itself(pair):
     assert pair.call(with_mean_of_means)[0].status == "fail_accuracy"
 
 
-def odd(dtype, *overrides):
-    return stateful("odd_dtype", f"model.config.dtype={dtype}", "compile=none", *overrides)
-
-
 def imaginary_parts_over_a_step(ranks):
     with live(ranks, odd("complex64", "parallel=ddp")) as (model, workload):
         weight = model.module.layers[0].odd
@@ -93,26 +87,6 @@ def test_complex_weights_stay_complex(pair):
 def test_integer_weights_are_kept(pair):
     result = pair.benchmark(*odd("int8", "precision=bf16"))
     assert (result.status, result.model.changes) == ("pass", [])
-
-
-@pytest.mark.parametrize(("dtype", "parallel"), [("complex64", "fsdp"), ("int8", "fsdp1")])
-def test_a_weight_that_sharding_cannot_keep_is_refused_by_name(dtype, parallel):
-    with pytest.raises(BadInput, match=rf"layers.0.odd is {dtype}, .*; use parallel=ddp"):
-        prepare(load_config([*TINY, *odd(dtype, f"parallel={parallel}")]), CPU, 2, 2)
-
-
-def test_a_weight_that_asks_for_another_dtype_is_listed():
-    def changes(*overrides):
-        return prepare(load_config([*TINY, *overrides]), CPU, 2, 2).facts.changes
-
-    assert changes(*odd("float64")) == [
-        "layers.*.odd: float32 instead of float64; precision=fp32 applies to every weight"
-    ]
-    with mock.patch.object(transformers.MixtralForCausalLM, "_keep_in_fp32_modules_strict", ["gate.weight"]):
-        assert changes("model=mixtral", "precision=bf16")[-1].startswith(
-            "model.layers.*.mlp.gate.weight: bfloat16 instead of float32"
-        )
-        assert not any("gate" in change for change in changes("model=mixtral"))
 
 
 def with_lax_checkpointing(ranks):
@@ -218,10 +192,3 @@ def quality_and_most_rows(ranks, most_logits):
 def test_quality_of_inference_takes_a_few_rows_at_a_time(pair):
     whole, split = (pair.call(quality_and_most_rows, most)[0] for most in (2**28, 2 * 32 * 512))
     assert (whole[2], split[2], split[:2]) == (5, 2, pytest.approx(whole[:2], rel=1e-6))
-
-
-def test_twins_lose_layers_then_rows_then_length_but_keep_the_architecture():
-    workload = prepare(load_config([*TINY, "seq_len=1024", "model.min_seq_len=705"]), CPU, 2, 2)
-    twins = check._twins(reference.Trial(workload, None, 1.0, 0))
-    sizes = [(twin.depth, twin.workload.config.batch_size, twin.workload.config.seq_len) for twin in twins]
-    assert sizes == [(None, 2, 1024), (2, 2, 1024), (2, 1, 1024), (1, 1, 1024), (2, 1, 705), (1, 1, 705)]

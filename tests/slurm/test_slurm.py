@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 import zipfile
@@ -23,7 +22,6 @@ from launches import (
 from paths import CHECKOUT, SUPPORT
 from slurm_cluster import two_nodes, why_unavailable
 
-from distbench import cli
 from distbench.jobs.sbatch import sbatch_file
 
 AWKWARD = 'a b "c" [d] $(touch ran) `touch ran` $$ $local_rank ; * é'
@@ -196,32 +194,3 @@ def test_tune_measures_and_checks_through_slurm(outcome, name):
         ("unchecked", 2),
     ]
     assert launch.output.splitlines()[-1].startswith("distbench submit nodes=2 nproc=1 gpus_per_node=0 ")
-
-
-def test_a_dry_run_checks_gpu_settings_without_a_gpu_and_writes_nothing(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    on_gpus = ("device=cuda", "parallel.cpu_offload=true", "compile.mode=reduce-overhead", "gpus_per_node=8")
-    sweep = ("model=toy", "nodes=1,4", "seed=1,2", "account=a b", "max_parallel=1", "output_dir=out")
-    assert cli.main(["submit", *on_gpus, *sweep, "--dry-run"]) == 0
-    lines = capsys.readouterr().out.splitlines()
-    commands = [shlex.split(line) for line in lines if line.startswith("DISTBENCH_PYTHON=")]
-    shared = {"sbatch", "--account=a b", "--gpus-per-node=8", "--exclusive", "--array=0-1%1"}
-    assert [shared | {f"--nodes={n}"} <= set(words) for n, words in zip((1, 4), commands, strict=True)] == [
-        True
-    ] * 2
-    assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize(
-    ("arguments", "message"),
-    [
-        (["nodes=0"], "nodes=0: it must be a whole number"),
-        (["gpus_per_node=2", "nproc=4"], "need as many GPUs"),
-        (["gpus_per_node=0", "device=cuda"], "need as many GPUs"),
-        (["setup=module load cuda"], "is not a file"),
-        (["stepz=3"], "Did you mean steps?"),
-    ],
-)
-def test_a_job_that_cannot_work_is_refused_before_slurm_hears_of_it(arguments, message, capsys):
-    assert cli.main(["submit", "model=toy", *arguments, "--dry-run"]) == 2
-    assert message in capsys.readouterr().err

@@ -1,4 +1,4 @@
-"""Runs `distbench report` on made results."""
+"""Made results for the report and the dashboard, and readers of what the commands write."""
 
 import csv
 
@@ -23,3 +23,12 @@ def three_ways():
         make_result(keys={"parallel.name": "ddp"}, eager_ms=50, compiled_ms=40, memory=3000 * MIB, breaks=2),
         make_result(keys={"parallel.name": "fsdp1"}, eager_ms=10, compiled_ms=5, status="fail_accuracy"),
     ]
+
+
+def table_rows(output):
+    return [line.split() for line in output.splitlines() if "nproc=" in line and ":" not in line]
+
+
+def sweep_of_many_keys():
+    keys = {"parallel.name": "ddp", "compile.scope": "model", "model.config.width": 8}
+    return make_result(), make_result("t5", keys=keys, ranks=4, torch="2.14.0", device_name="Other")

@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from custom_models import WIDTH, Layer, Net
+from ranks_pool import custom
 from torch import nn
 
 CLASSES = 11
@@ -97,3 +98,12 @@ def trains_only():
             return hidden.square().mean()
 
     return NoEval()
+
+
+def stateful(build, *overrides, batch="custom_models.batch"):
+    """The overrides for a module of this file."""
+    return (*custom("plain"), f"model.build=stateful_models.{build}", f"model.batch={batch}", *overrides)
+
+
+def odd(dtype, *overrides):
+    return stateful("odd_dtype", f"model.config.dtype={dtype}", "compile=none", *overrides)

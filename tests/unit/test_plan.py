@@ -1,33 +1,18 @@
-"""`distbench plan`, against real runs and against arithmetic."""
+"""`distbench plan`, against arithmetic."""
 
 import json
 
 import pytest
 import torch
 import transformers
-from ranks_pool import RanksPool, custom
-from test_hub import SMALL
+from hub_models import SMALL, llama4
+from idle_models import mixed_idle, own
+from planning import H100, SHAPE, plan
+from ranks_pool import custom
 
 from distbench import cli
-from distbench.config.compose import choices, load_config, load_group
-from distbench.config.hardware import Hardware, parse_hardware
+from distbench.config.compose import choices, load_group
 from distbench.measure.flops import datasheet_flops
-from distbench.plan.estimate import make_plan
-
-CPU = Hardware("cpu", "1GiB", device="cpu")
-H100 = parse_hardware(load_group("hardware", "h100") | {"name": "h100"})
-SHAPE = "size=tiny batch_size=8 seq_len=128"
-SAMPLE = [
-    f"model=llama {SHAPE} checkpointing=selective grad_accum=4",
-    f"model=t5 {SHAPE} checkpointing=full",
-    f"model=mixtral {SHAPE} optimizer=sgd",
-    "model=toy model.config.width=256 parallel=ddp",
-    f"model=nanogpt {SHAPE} recipe=tuned precision=bf16",  # last, since its window stays mapped
-]
-
-
-def plan(keys, hardware=H100, world_size=8, whole=False):
-    return make_plan(load_config(keys.split()), hardware, world_size, whole)
 
 
 @pytest.fixture
@@ -37,23 +22,6 @@ def plan_json(capsys):
         return json.loads(capsys.readouterr().out)
 
     return run
-
-
-@pytest.fixture(scope="module")
-def fresh_pair():
-    """What earlier tests leave in a rank would count as its memory."""
-    with RanksPool(2) as pool:
-        yield pool
-
-
-@pytest.mark.parametrize("keys", SAMPLE)
-def test_memory_and_communication_are_those_of_a_real_run(fresh_pair, keys):
-    quick = ("size=full", "compile=none", "accuracy=false", "steps=1", "profile=true")
-    real = fresh_pair.benchmark(*quick, *keys.split())
-    planned = plan(f"{keys} compile=none", CPU, 2)
-    assert planned.peak_memory_bytes == pytest.approx(real.eager.peak_memory_bytes, rel=0.05)
-    assert planned.collective_bytes == real.eager.profile.collective_bytes
-    assert (planned.parameters, planned.levers) == (real.model.parameters, real.levers)
 
 
 def test_70b_on_512_gpus(plan_json):
@@ -167,3 +135,20 @@ def test_hardware_has_the_peak_that_mfu_uses(name):
 def test_refusal(capsys, keys, message):
     assert cli.main(["plan", "model=toy", *keys.split()]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("depth", "keys"), [(2, "parallel=ddp"), (12, "task=infer")])
+def test_plan_names_idle_parameters(depth, keys):
+    found = plan(f"{' '.join(own('Mixed'))} model.config.depth={depth} model.wrap=Spare {keys}")
+    assert (found.idle_parameters, found.idle_modules) == mixed_idle(depth)
+
+
+def test_plan_sees_what_only_a_deep_block_reads():
+    found = plan(f"{' '.join(own('one_odd_block'))} model.config.depth=10")
+    assert found.idle_modules == [f"layers.{index}.spare" for index in range(9)]
+
+
+def test_plan_times_all_the_experts_that_run(tmp_path):
+    keys = [" ".join((*llama4(tmp_path / str(k), k), "batch_size=4096")) for k in (1, 16)]
+    one, all_ = (plan(each, H100, 1).eager.step_ms for each in keys)
+    assert one == pytest.approx(all_, rel=0.02)

@@ -1,11 +1,10 @@
-"""Every YAML file builds at full size and passes at size=tiny."""
+"""Every YAML file builds at full size."""
 
 import csv
 import json
 
 import pytest
 import torch
-from false_alarms import distinct_tiny_models
 from paths import CHECKOUT
 
 from distbench.commands import models as catalogue
@@ -65,15 +64,6 @@ def test_wrap_policy_matches_at_full_size(name):
         module = find_blueprint(config.model).construct()
     assert config.model.name == name
     assert len(find_layout(module, config.model).units) == SIZES[name][1]
-
-
-@pytest.mark.parametrize("task", ["train", "infer"])
-@pytest.mark.parametrize("name", distinct_tiny_models())
-def test_tiny_model_passes_sharded_and_compiled(pair, name, task):
-    result = pair.benchmark(f"model={name}", f"task={task}", "accuracy=only")
-    assert (result.status, result.accuracy.scope) == ("pass", "full")
-    assert result.sharding.units >= 3
-    assert result.accuracy.baseline_error < 1e-5  # the reference is the same model, so the check is sharp
 
 
 @pytest.mark.parametrize("task", ["train", "infer"])

@@ -1,0 +1,19 @@
+"""`distbench submit` as far as it goes without SLURM."""
+
+import shlex
+
+from distbench import cli
+
+
+def test_a_dry_run_checks_gpu_settings_without_a_gpu_and_writes_nothing(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    on_gpus = ("device=cuda", "parallel.cpu_offload=true", "compile.mode=reduce-overhead", "gpus_per_node=8")
+    sweep = ("model=toy", "nodes=1,4", "seed=1,2", "account=a b", "max_parallel=1", "output_dir=out")
+    assert cli.main(["submit", *on_gpus, *sweep, "--dry-run"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    commands = [shlex.split(line) for line in lines if line.startswith("DISTBENCH_PYTHON=")]
+    shared = {"sbatch", "--account=a b", "--gpus-per-node=8", "--exclusive", "--array=0-1%1"}
+    assert [shared | {f"--nodes={n}"} <= set(words) for n, words in zip((1, 4), commands, strict=True)] == [
+        True
+    ] * 2
+    assert list(tmp_path.iterdir()) == []

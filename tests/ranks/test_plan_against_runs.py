@@ -1,0 +1,33 @@
+"""`distbench plan` against real runs."""
+
+import pytest
+from planning import SHAPE, plan
+from ranks_pool import RanksPool
+
+from distbench.config.hardware import Hardware
+
+CPU = Hardware("cpu", "1GiB", device="cpu")
+SAMPLE = [
+    f"model=llama {SHAPE} checkpointing=selective grad_accum=4",
+    f"model=t5 {SHAPE} checkpointing=full",
+    f"model=mixtral {SHAPE} optimizer=sgd",
+    "model=toy model.config.width=256 parallel=ddp",
+    f"model=nanogpt {SHAPE} recipe=tuned precision=bf16",  # last, since its window stays mapped
+]
+
+
+@pytest.fixture(scope="module")
+def fresh_pair():
+    """What earlier tests leave in a rank would count as its memory."""
+    with RanksPool(2) as pool:
+        yield pool
+
+
+@pytest.mark.parametrize("keys", SAMPLE)
+def test_memory_and_communication_are_those_of_a_real_run(fresh_pair, keys):
+    quick = ("size=full", "compile=none", "accuracy=false", "steps=1", "profile=true")
+    real = fresh_pair.benchmark(*quick, *keys.split())
+    planned = plan(f"{keys} compile=none", CPU, 2)
+    assert planned.peak_memory_bytes == pytest.approx(real.eager.peak_memory_bytes, rel=0.05)
+    assert planned.collective_bytes == real.eager.profile.collective_bytes
+    assert (planned.parameters, planned.levers) == (real.model.parameters, real.levers)

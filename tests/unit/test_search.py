@@ -1,0 +1,123 @@
+"""`distbench tune`: its search and its choice of runs."""
+
+import itertools
+import math
+import random
+from types import SimpleNamespace
+
+import pytest
+from made_results import MIB, make_result
+
+from distbench import cli
+from distbench.config.compose import load_config
+from distbench.search.advice import from_trials
+from distbench.search.search import Candidate, Search
+from distbench.search.space import find_axes
+from distbench.search.trials import run_trials
+
+
+def test_axes_cover_the_shapes_of_hsdp_and_keep_the_global_batch():
+    batches, strategies, *others = find_axes(load_config([]), {}, 64, 8, global_batch=384)
+    assert [(each["batch_size"], each["grad_accum"]) for each in batches] == [
+        ("1", "6"),
+        ("2", "3"),
+        ("3", "2"),
+        ("6", "1"),
+    ]
+    assert [each.get("parallel.replicate") for each in strategies] == [None, "2", "4", "8"]
+    searched = {key for axis in others for each in axis for key in each}
+    assert searched == {"checkpointing", "parallel.reshard_after_forward", "recipe", "model.wrap"}
+
+
+def made_plan(batch, step_ms, memory, limit=math.inf):
+    config = {"batch_size": batch, "grad_accum": 1}
+    return SimpleNamespace(config=config, step_ms=step_ms, peak_memory_bytes=memory, fits=memory <= limit)
+
+
+def climb(seed):
+    """The share of the best speed that the search finds, and the share of the space that it plans."""
+    generator = random.Random(seed)
+    axes = [[{"batch": 2**power} for power in range(8)], *([{k: v} for v in range(3)] for k in "abcd")]
+    # Each setting trades time for memory.
+    costs = {(key, value): generator.uniform(1, 1.3) for key in "abcd" for value in range(3)}
+
+    def plan_of(settings):
+        cost, batch = math.prod(costs[key, settings[key]] for key in "abcd"), settings["batch"]
+        return made_plan(batch, cost * (batch + 4), batch / cost**2, limit=10)
+
+    search = Search(axes, plan_of)
+    found = search.run()[0]
+    every = [
+        Candidate({}, plan_of({k: v for s in row for k, v in s.items()})) for row in itertools.product(*axes)
+    ]
+    assert found.plan.fits
+    return found.rate / max(each.rate for each in every if each.plan.fits), len(search.seen) / search.size
+
+
+def test_climbing_a_large_space_nearly_always_comes_near_its_best():
+    speeds, efforts = zip(*map(climb, range(100)), strict=True)
+    assert sum(speed > 0.95 for speed in speeds) >= 95
+    assert max(efforts) < 0.25
+
+
+def advise(truths, budget_s=1000, most_runs=10, memory_limit=None):
+    """Plans rank the candidates in the order given. Each truth is the keywords of its results."""
+    candidates = [Candidate({"n": str(n)}, made_plan(1, 100 + n, 0)) for n in range(len(truths))]
+
+    def result_of(candidate, checked):
+        truth = dict(truths[int(candidate.settings["n"])])
+        when_checked = truth.pop("checked", "pass")
+        result = make_result(**{"status": when_checked if checked else "unchecked"} | truth)
+        result.seconds = 10
+        return result
+
+    trials = run_trials(
+        candidates, lambda runs: [result_of(*run) for run in runs], budget_s, most_runs, 1, memory_limit
+    )
+    advice = from_trials(trials, ["distbench"], memory_limit, "out")
+    return advice.command, {entry.settings["n"]: entry.verdict for entry in advice.ranking}
+
+
+def test_verdicts():
+    truths = [
+        {"status": "OOM"},
+        {"compiled_ms": 50, "checked": "fail_accuracy"},
+        {"compiled_ms": 40, "memory": 2000 * MIB},
+        {"compiled_ms": 82},
+        {"compiled_ms": 80},
+        {"compiled_ms": 120},
+    ]
+    command, verdicts = advise(truths, memory_limit=1500 * MIB)
+    assert command == "distbench n=4"
+    wanted = ["OOM", "fail_accuracy", "over the limit", "tied", "winner", "slower"]
+    assert [verdicts[str(n)] for n in range(6)] == wanted
+
+
+def test_no_winner_without_a_passed_check():
+    assert advise([{"checked": "fail_accuracy"}]) == (None, {"0": "fail_accuracy"})
+
+
+@pytest.mark.parametrize(
+    ("limit", "tried"), [({"budget_s": 45}, 3), ({"most_runs": 3}, 2), ({"budget_s": 1}, 1)]
+)
+def test_limits_leave_room_for_the_check(limit, tried):
+    assert len(advise(8 * [{}], **limit)[1]) == tried
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("memory_limit=much", "much"),
+        ("budget=soon", "soon"),
+        ("max_runs=1", "max_runs"),
+        ("hardware=h100", "needs world_size"),
+        ("hardware=h100 world_size=8 global_batch_size=12", "cannot be split evenly"),
+        ("global_batch_size=8 grad_accum=2", "drop one"),
+        ("device=cpu world_size=512", "add hardware=NAME"),
+        ("partition=gpu", "needs nodes=N"),
+        ("accuracy=false", "drop that key"),
+    ],
+)
+def test_refusal(capsys, keys, message):
+    assert cli.main(["tune", "model=toy", *keys.split()]) == 2
+    assert message in capsys.readouterr().err
