@@ -1,0 +1,154 @@
+"""`distbench plan`, against arithmetic."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from hub_models import SMALL, llama4
+from idle_models import mixed_idle, own
+from planning import H100, SHAPE, plan
+from ranks_pool import custom
+
+from distbench import cli
+from distbench.config.compose import choices, load_group
+from distbench.measure.flops import datasheet_flops
+
+
+@pytest.fixture
+def plan_json(capsys):
+    def run(*arguments):
+        assert cli.main(["plan", "--json", *arguments]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def test_70b_on_512_gpus(plan_json):
+    found = plan_json("model=llama3_70b", "world_size=512", "hardware=h100", "checkpointing=full")
+    parameters, parts = 70_553_706_496, found["memory_breakdown"]
+    assert (found["parameters"], found["fits"], found["estimate"]) == (parameters, True, True)
+    assert parts["parameters"] == pytest.approx(4 * parameters / 512, rel=0.001)
+    assert parts["optimizer"] == pytest.approx(8 * parameters / 512, rel=0.001)
+    assert sum(parts.values()) == found["peak_memory_bytes"]
+    assert found["collective_bytes"]["reduce_scatter"] == pytest.approx(4 * parameters, rel=0.001)
+    # With the forward pass done twice, a token costs eight FLOPs a parameter before attention.
+    assert 0.4 < found["tokens_per_s"] / 512 * 8 * parameters / 989e12 < 0.65
+
+
+def test_two_small_depths_stand_for_the_whole_model():
+    keys = f"model=llama {SHAPE} model.config.num_hidden_layers=10"
+    short, whole = plan(keys), plan(keys, whole=True)
+    assert short.memory_breakdown == pytest.approx(whole.memory_breakdown, abs=1024)  # the mesh's own tensors
+    assert short.collective_bytes == whole.collective_bytes
+    assert short.step_ms == pytest.approx(whole.step_ms)
+
+
+@pytest.mark.parametrize("model", ["llama", "gpt2"])  # the latter's dropout makes the CPU store all scores
+def test_gpu_attention_holds_no_score_matrix(model):
+    positions = "n_positions" if model == "gpt2" else "max_position_embeddings"
+    keys = f"model={model} size=tiny model.config.{positions}=8192"
+    short, long = (plan(f"{keys} batch_size={8192 // n} seq_len={n}") for n in (512, 8192))
+    assert long.peak_memory_bytes == pytest.approx(short.peak_memory_bytes, rel=0.05)
+
+
+def test_generation_holds_its_cache_and_counts_every_pass():
+    keys = "model=llama size=tiny task=generate generate.max_new_tokens="
+    few, many = plan(f"{keys}10"), plan(f"{keys}1010")
+    cache = 1000 * 2 * 2 * 2 * 32 * 2  # tokens, rows, layers, keys and values, width, bytes
+    assert cache <= many.peak_memory_bytes - few.peak_memory_bytes < 3 * cache
+    assert many.collective_bytes["all_gather"] == pytest.approx(
+        101 * few.collective_bytes["all_gather"], rel=0.1
+    )
+
+
+def test_offloading_leaves_only_what_passes_through():
+    parts = plan("model=toy parallel.cpu_offload=true").memory_breakdown
+    assert (parts["parameters"], parts["optimizer"]) == (0, 0)
+    assert parts["communication"] > 0
+
+
+def test_hsdp_shards_within_a_node_and_reduces_across():
+    keys = "model=toy model.config.width=256"
+    hybrid, one_node = plan(f"{keys} parallel=hsdp", world_size=32), plan(keys)
+    assert hybrid.memory_breakdown["optimizer"] == one_node.memory_breakdown["optimizer"]
+    assert hybrid.collective_bytes["all_reduce"] == 4 * hybrid.parameters // 8
+
+
+def test_hub_model_tuned_needs_no_weights(plan_json, tmp_path):
+    transformers.AutoConfig.for_model(
+        "phi", **SMALL | {"vocab_size": 50_000, "intermediate_size": 64}
+    ).save_pretrained(tmp_path)
+    keys = ("model=hf", f"model.hub={tmp_path}", "batch_size=4", "seq_len=2048", "hardware=a100")
+    stock, tuned = plan_json(*keys), plan_json(*keys, "recipe=tuned")
+    assert tuned["peak_memory_bytes"] < 2 * 4 * 2048 * 50_000 < stock["peak_memory_bytes"] / 4
+
+
+def test_cloned_layers_are_planned_without_building_them_whole():
+    found = plan(" ".join(custom("cloned_layers")))
+    assert (found.notes, found.fits) == ([], True)
+
+
+def test_text_says_that_it_estimates_and_what_does_not_fit(capsys):
+    assert cli.main(["plan", "model=toy", "hardware=h100", "hardware.memory=1KiB"]) == 0
+    text = capsys.readouterr().out
+    for words in ("none is a measurement", "NO, ", "leaves out", "estimated speed, compiled"):
+        assert words in text
+
+
+def test_own_hardware_without_rates_gives_memory_and_no_speed(plan_json, tmp_path):
+    (tmp_path / "hardware").mkdir()
+    (tmp_path / "hardware" / "mine.yaml").write_bytes("\ufeffmemory: 24GB\r\nusable_memory: 0.5\r\n".encode())
+    found = plan_json("model=toy", "hardware=mine", "world_size=8", f"--config-dir={tmp_path}")
+    assert (found["usable_memory_bytes"], found["tokens_per_s"], found["fits"]) == (12 * 10**9, None, True)
+
+
+def test_slow_network_shows_only_between_nodes(plan_json):
+    def step_ms(*keys):
+        return plan_json("model=toy", "model.config.width=1024", "hardware=h100", *keys)["eager"]["step_ms"]
+
+    slow = "hardware.network_gb_per_s=0.01"
+    assert step_ms("world_size=8", slow) == step_ms("world_size=8")
+    assert step_ms("nodes=2", slow) > 10 * step_ms("nodes=2")
+
+
+@pytest.mark.parametrize("name", choices("hardware"))
+def test_hardware_has_the_peak_that_mfu_uses(name):
+    assert 1e12 * load_group("hardware", name)["half_tflops"] == datasheet_flops(name.upper(), torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("hardware=h10", "h100"),
+        ("hardware=h100 hardware.memroy=1", "memory"),
+        ("hardware=h100 hardware.half_tflops=0", "half_tflops"),
+        ("hardware=h100 hardware.memory=lots", "lots"),
+        ("hardware=h100 world_size=12", "whole number of nodes"),
+        ("hardware=h100 world_size=0", "world_size"),
+        ("hardware=h100 world_size=8 nodes=2", "not 2 node(s) of 8"),
+        ("hardware=h100 device=cpu", "does not suit"),
+        ("hardware=h100 world_size=8 parallel=hsdp parallel.replicate=3", "replicate"),
+        (f"hardware=h100 {' '.join(custom('broken_constructor'))}", "cannot be planned"),
+    ],
+)
+def test_refusal(capsys, keys, message):
+    assert cli.main(["plan", "model=toy", *keys.split()]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("depth", "keys"), [(2, "parallel=ddp"), (12, "task=infer")])
+def test_plan_names_idle_parameters(depth, keys):
+    found = plan(f"{' '.join(own('Mixed'))} model.config.depth={depth} model.wrap=Spare {keys}")
+    assert (found.idle_parameters, found.idle_modules) == mixed_idle(depth)
+
+
+def test_plan_sees_what_only_a_deep_block_reads():
+    found = plan(f"{' '.join(own('one_odd_block'))} model.config.depth=10")
+    assert found.idle_modules == [f"layers.{index}.spare" for index in range(9)]
+
+
+def test_plan_times_all_the_experts_that_run(tmp_path):
+    keys = [" ".join((*llama4(tmp_path / str(k), k), "batch_size=4096")) for k in (1, 16)]
+    one, all_ = (plan(each, H100, 1).eager.step_ms for each in keys)
+    assert one == pytest.approx(all_, rel=0.02)
