@@ -17,9 +17,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from distbench.commands.compare import compare, exit_code
 from distbench.gates.findings import INCONCLUSIVE, REGRESSED, Rules
-from distbench.gates.verdicts import Judgement
+from distbench.gates.verdicts import Judgement, compare, exit_code
 from distbench.results import load_result
 from distbench.results.finding import Launch, find_launches
 

@@ -12,9 +12,9 @@ from reporting import sweep_of_many_keys
 from wandb_mock import ENTITY, WandbMock
 
 from distbench.cli import main
-from distbench.commands.dashboard import DEFAULT_AXES
 from distbench.results import load_result
 from distbench.results.setups import flatten
+from distbench.views.dashboard import DEFAULT_AXES
 
 
 @pytest.fixture(scope="module")

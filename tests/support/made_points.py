@@ -1,14 +1,13 @@
 """The points of a sweep, and results for them, without running any."""
 
-from argparse import Namespace
-
-from distbench.config.grid import expand, read_settings
+from distbench.config.command_line import ConfigFiles, read_settings
+from distbench.config.grid import expand
 from distbench.guard.job import first_record
 from distbench.jobs.points import compose_points, place_points
 from distbench.results.record import Arm, Failure
 from distbench.results.store import save_result
 
-NO_FILES = Namespace(config_dir=None, config_name="config")
+NO_FILES = ConfigFiles()
 
 
 def grid_of(*overrides, config_dir=None):

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from made_results import MIB, make_result
 
-from distbench.commands.compare import compare, exit_code
 from distbench.gates.findings import REGRESSED, Rules
+from distbench.gates.verdicts import compare, exit_code
 from distbench.results.finding import Launch
 from distbench.results.record import Accuracy, Failure
 

@@ -11,7 +11,7 @@ from distbench import cli
 from distbench.config.compose import choices, load_config
 from distbench.config.grid import named_sweeps
 from distbench.jobs.points import compose_points
-from distbench.jobs.ranking import print_ranking
+from distbench.jobs.summary import print_ranking
 
 
 @pytest.mark.parametrize(

@@ -6,8 +6,8 @@ from made_results import make_result, save
 from reporting import sweep_of_many_keys
 
 from distbench.cli import main
-from distbench.commands.dashboard import swept_keys
 from distbench.views import metrics
+from distbench.views.dashboard import swept_keys
 
 
 def test_a_wrong_run_counts_against_accuracy_and_stays_out_of_the_charted_figures():
