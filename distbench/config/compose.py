@@ -20,12 +20,11 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from distbench.common.textfile import read_text
+from distbench.config.keys import Role
 from distbench.config.schema import FOREIGN, Config, known_keys, parse_config, unknown_key
 from distbench.errors import BadInput, first_line, unknown
 
 GROUPS = ("model", "parallel", "compile")
-# Paths and names hold spaces, brackets and accents, which Hydra's grammar would refuse or reinterpret.
-TEXT_KEYS = ("data", "output_dir", "model.hub", "wandb.project", "wandb.entity", "wandb.group", "wandb.name")
 MAX_YAML_CHARACTERS = 1_000_000
 MAX_YAML_FILES = 1000
 
@@ -106,7 +105,7 @@ def _split(overrides: Sequence[str], user_dir: Path) -> tuple[list[str], dict[st
 
 
 def _value(key: str, text: str) -> Any:
-    if key in TEXT_KEYS and text[0] not in "'\"" and text != "null":
+    if key in Role.TEXT.keys and text[0] not in "'\"" and text != "null":
         return text
     try:
         parsed = _parser().parse_override(f"value={text}")
@@ -136,7 +135,7 @@ def sweep_values(key: str, text: str, config_dir: str | None, most: int) -> list
         if next(islice(sweep.range(), most, None), None) is not None:
             sweep.shuffle = False  # shuffling would list every value first
     values = list(islice(parsed.sweep_string_iterator(), most + 1))
-    if key in TEXT_KEYS:  # these are read as they stand, so Hydra's escapes must go
+    if key in Role.TEXT.keys:  # these are read as they stand, so Hydra's escapes must go
         return [value if value[0] in "'\"" else re.sub(r"\\(.)", r"\1", value) for value in values]
     return values
 

@@ -6,9 +6,10 @@ from typing import Any
 
 from distbench.common.console import one_line
 from distbench.common.units import format_size
+from distbench.config.keys import short_key
 from distbench.gates.findings import WORST_FIRST, Finding, worst
 from distbench.gates.verdicts import ASPECTS, Judgement, exit_code
-from distbench.results.setups import Setup, label_setups, short_key, show
+from distbench.results.setups import Setup, label_setups, show
 
 _MOST_NOTE_CHARACTERS = 1000  # room for the causes of several kinds of failure
 

@@ -5,8 +5,9 @@ from dataclasses import replace
 from functools import partial
 from statistics import fmean
 
+from distbench.config.keys import Role, is_among
 from distbench.gates.findings import INCONCLUSIVE, NOT_COMPARABLE, REGRESSED, UNCHANGED, Finding
-from distbench.gates.work import changed_facts, changed_settings, is_among
+from distbench.gates.work import changed_facts, changed_settings
 from distbench.results.health import diverging_loss, last_third, timed_losses
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup
@@ -14,8 +15,6 @@ from distbench.results.setups import ARMS, Setup
 # Shares of BASE's loss. Rounding and dropout move it far less.
 _TIMED_MARGIN = 0.10
 _LAST_MARGIN = 0.50  # the run trains on that batch, so it tells more of the run's untimed steps
-# They change how a step is computed or checked, and neither its batch nor its weights.
-_SAME_COURSE = ("parallel", "precision", "checkpointing", "recipe", "tuned", "accuracy", "reference_memory")
 
 
 def judge_losses(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Finding]:
@@ -32,7 +31,7 @@ def _findings(base: Setup, new: Setup) -> list[Finding]:
     if before and after:
         return [replace(blank, verdict=UNCHANGED, note=f"as in BASE, {after[0]}", gates=False)]
     # With the same seed, batches and steps, the two sides' losses compare one by one.
-    alike = all(is_among(key, _SAME_COURSE) for key in changed_settings(base, new))
+    alike = all(is_among(key, Role.SAME_LOSS.keys) for key in changed_settings(base, new))
     found = list(_departures(base, new)) if alike and not before and not changed_facts(base, new) else []
     if after and not any(finding.verdict == REGRESSED for finding in found):
         found.append(replace(blank, verdict=INCONCLUSIVE, note=after[0]))

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
-from distbench.gates.work import HARDWARE, HARMLESS, is_among, is_chosen
-from distbench.results.setups import ABSENT, RESOLVED_LATE, Facts, Setup, launch_identity
+from distbench.config.keys import Role, is_among
+from distbench.gates.work import HARDWARE, is_chosen
+from distbench.results.setups import ABSENT, RANK_COUNTS, Facts, Setup, launch_identity
 
 
 @dataclass(frozen=True)
@@ -55,12 +56,12 @@ def _pair_one_model(base: list[Setup], new: list[Setup], across: Sequence[str]) 
         environment & one_sided,
         environment - set(HARDWARE),
         {key for setup in (*base, *new) for key in setup.digests},
-        {key for key in keys if key in HARMLESS or is_among(key, across)},
+        {key for key in keys if is_among(key, (*Role.HARMLESS.keys, *across))},
     ]
     pairs: list[Pair] = []
     match = partial(_match, facts=facts, accept=partial(_asked_alike, across=across), pairs=pairs)
     alone = base
-    for ignored in (*same_request, environment, set(RESOLVED_LATE), one_sided):
+    for ignored in (*same_request, environment, set(Role.RESOLVED_LATE.keys), one_sided):
         keys -= ignored
         alone, new = match(alone, new, sorted(keys))
     # NEW may hold a point both as BASE has it and upgraded. The first must not take BASE from the second.
@@ -88,7 +89,7 @@ def _match(
     for setup in new:
         values = tuple(facts[setup].get(key, ABSENT) for key in keys)
         # What a bucket has refused once it will refuse again, and asking it each time would be quadratic.
-        asked = (values, *((setup.settings.get(key), setup.typed(key)) for key in RESOLVED_LATE))
+        asked = (values, *((setup.settings.get(key), setup.typed(key)) for key in Role.RESOLVED_LATE.keys))
         bucket = [] if asked in refused else buckets.get(values, [])
         index = next((i for i in reversed(range(len(bucket))) if accept(bucket[i], setup)), None)
         if index is None:
@@ -109,6 +110,6 @@ def _asked_alike(base: Setup, new: Setup, across: Sequence[str]) -> bool:
         or base.unresolved(key)
         or new.unresolved(key)
         or is_among(key, across)
-        or (key in ("device", "precision") and not base.typed(key) and not new.typed(key))
-        for key in RESOLVED_LATE
+        or (key not in RANK_COUNTS and not base.typed(key) and not new.typed(key))
+        for key in Role.RESOLVED_LATE.keys
     )

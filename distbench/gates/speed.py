@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from statistics import fmean, geometric_mean, median
 
+from distbench.config.keys import Role
 from distbench.gates.findings import (
     IMPROVED,
     INCONCLUSIVE,
@@ -24,8 +25,6 @@ from distbench.results.stats import disturbance
 # Each further look at the same launches is a further chance of a false alarm, so it must be surer.
 _SECOND_LOOK = 0.99
 _LEAST_MEAN_CHANGE = 0.10  # the mean is noisier than the median, since each disturbed step moves it
-_STEP_SIZE = ("batch_size", "grad_accum", "world_size", "generate.num_return_sequences")
-_STEP_LENGTH = ("seq_len", "compile.dynamic", "generate.max_new_tokens")
 _RATES = {"tokens/s": "tokens_per_s", "sequences/s": "sequences_per_s"}
 _OF_GENERATION = (("ttft_ms", "first token", "ms"), ("decode_tokens_per_s", "decoding", "tokens/s"))
 
@@ -56,10 +55,10 @@ def _step(base: Setup, new: Setup, arm: str, tolerance: float, noise: float) -> 
     arms = [getattr(result, arm) for result in (*base.good, *new.good)]
     tokens = {figures.tokens_per_step for figures in arms if figures}
     changed = changed_settings(base, new)
-    if None in tokens and any(key in changed for key in _STEP_LENGTH):
+    if None in tokens and any(key in changed for key in Role.STEP_LENGTH.keys):
         note = "the sequences differ in length, and their tokens were not counted"
         return Finding("speed", f"{arm} throughput", NOT_COMPARABLE, note=note)
-    if len(tokens - {None}) > 1 or (None in tokens and any(key in changed for key in _STEP_SIZE)):
+    if len(tokens - {None}) > 1 or (None in tokens and any(key in changed for key in Role.STEP_SIZE.keys)):
         # Steps of different sizes compare only by their rate.
         unit = "sequences/s" if None in tokens else "tokens/s"
         blank = Finding("speed", f"{arm} throughput", "", unit=unit)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Any
 
+from distbench.config.keys import is_among, short_key
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, EXIT_INCONCLUSIVE, unknown
 from distbench.gates.findings import (
     ADDED,
@@ -30,10 +31,10 @@ from distbench.gates.losses import judge_losses
 from distbench.gates.pairing import Pair, pair_setups
 from distbench.gates.speed import assumed_noise, judge_speed
 from distbench.gates.statuses import judge_statuses
-from distbench.gates.work import FOUND, differences, is_among, judge_work, other_hardware, other_work, refusal
+from distbench.gates.work import FOUND, differences, judge_work, other_hardware, other_work, refusal
 from distbench.results.finding import Launch
 from distbench.results.record import Result
-from distbench.results.setups import ARMS, Setup, arm_figure, group_launches, short_key
+from distbench.results.setups import ARMS, Setup, arm_figure, group_launches
 from distbench.results.stats import launch_ratio
 
 ASPECTS = ("speed", "memory", "compile_time", "graph_breaks", "accuracy")

@@ -7,19 +7,15 @@ from typing import Any
 
 import yaml
 
+from distbench.config.keys import Role, is_among, short_key
 from distbench.config.schema import Config
 from distbench.gates.findings import NOT_COMPARABLE, Finding
 from distbench.results.record import Result
-from distbench.results.setups import ABSENT, RESOLVED_LATE, Facts, Setup, flatten, short_key
+from distbench.results.setups import ABSENT, Facts, Setup, flatten
 
-# They change how much is measured or checked, and not the work of a step.
-HARMLESS = ("seed", "steps", "warmup", "accuracy", "profile", "reference_memory", "model.torchbench")
 HARDWARE = ("devices", "threads")
 _COUNTS = ("parameters", "trainable_parameters", "idle_parameters")
-_ARCHITECTURE = (
-    *("size", "model.name", "model.architecture", "model.hub", "model.build", "model.kind", "model.config"),
-    *("digests.model_source", "digests.hub_config"),
-)
+_ARCHITECTURE = (*Role.ARCHITECTURE.keys, "digests.model_source", "digests.hub_config")
 # What a run finds and nobody sets: what it is called, and the keys that it follows from.
 FOUND = {
     "digests.data": ("the text of the data file", ("data",)),
@@ -32,17 +28,9 @@ FOUND = {
     "model.parameters": ("the number of parameters", _ARCHITECTURE),
     "model.trainable_parameters": ("the number of trainable parameters", _ARCHITECTURE),
     "model.idle_parameters": ("the number of parameters that never run", (*_ARCHITECTURE, "task")),
-    "levers": (
-        "the levers that act",
-        (*_ARCHITECTURE, *RESOLVED_LATE, "model.wrap", "recipe", "tuned", "task", "parallel", "compile.name"),
-    ),
+    "levers": ("the levers that act", (*_ARCHITECTURE, *Role.RESOLVED_LATE.keys, *Role.LEVERS.keys)),
     "loss": ("the loss", ()),
 }
-
-
-def is_among(key: str, names: Sequence[str]) -> bool:
-    """`parallel` stands for parallel.name and every other key below it."""
-    return any(name in (key, short_key(key)) or key.startswith(f"{name}.") for name in names)
 
 
 def may_differ(key: str, across: Sequence[str]) -> bool:
@@ -98,7 +86,7 @@ def changed_settings(base: Setup, new: Setup) -> list[str]:
     return [
         key
         for key, values in differences(base.settings, new.settings).items()
-        if not (key in RESOLVED_LATE and (base.unresolved(key) or new.unresolved(key)))
+        if not (key in Role.RESOLVED_LATE.keys and (base.unresolved(key) or new.unresolved(key)))
         and (ABSENT not in values or is_chosen(base, key) or is_chosen(new, key))
     ]
 
@@ -122,7 +110,8 @@ def _count(name: str, result: Result) -> int | None:
 
 def other_work(base: Setup, new: Setup, across: Sequence[str]) -> list[str]:
     """The keys whose difference means that the two did not do the same work, without their consequences."""
-    keys = [key for key in changed_settings(base, new) if key not in HARMLESS and not is_among(key, across)]
+    excused = (*Role.HARMLESS.keys, *across)
+    keys = [key for key in changed_settings(base, new) if not is_among(key, excused)]
     for key in changed_facts(base, new):
         if not may_differ(key, [*across, *keys]):
             keys.append(key)

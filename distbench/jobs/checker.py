@@ -17,12 +17,12 @@ from typing import Any
 from distbench.common.console import say
 from distbench.common.processes import usable_cpus
 from distbench.config.command_line import ConfigFiles
+from distbench.config.keys import what_is_measured
 from distbench.config.schema import Config
 from distbench.errors import BadInput
 from distbench.jobs.points import Point, counter, due_points, is_due, refusal, stored_result
 
 _IMPORT_ALLOWANCE_S = 120
-_UNCHECKED_KEYS = ("seed", "timeout", "output_dir", "wandb")  # points that differ only in these are one
 _CPU_RANKS = 2  # the fewest that shard; more would only divide the same memory bandwidth
 
 
@@ -65,7 +65,8 @@ class Checker:
         due = due_points(points, retry)
         seen, count = set(), counter("checking", len(due))
         for point in due:
-            shape = repr([asdict(point.config) | dict.fromkeys(_UNCHECKED_KEYS), point.nproc, point.nodes])
+            # No seed can make a point fail to load, so points that differ only in it are checked once.
+            shape = repr([what_is_measured(asdict(point.config)) | {"seed": 0}, point.nproc, point.nodes])
             try:
                 if shape not in seen and not self.ask(_prepare, point.config, point.nodes, point.nproc, here):
                     say(f"{point.label} did not load; it will run all the same, to record why")

@@ -16,13 +16,13 @@ from distbench.common.textfile import writing_to
 from distbench.config.command_line import ConfigFiles, Settings, as_words
 from distbench.config.compose import load_config
 from distbench.config.grid import whole_number
+from distbench.config.keys import Role, is_among, what_is_measured
 from distbench.config.schema import Config
 from distbench.errors import BadInput
 from distbench.results.record import GOOD_STATUSES, Failure, Result
 from distbench.results.store import RESULT_FILE, load_result, make_folder, save_result
 
 MAX_PROCESSES_A_NODE = 1024
-LAUNCH_KEYS = ("nproc", "nodes")
 _MOST_NAME_CHARACTERS = 100
 _DIGEST_CHARACTERS = 10
 _PROGRESS_GAP_S = 5
@@ -101,7 +101,7 @@ def compose_points(grid: Sequence[Settings], files: ConfigFiles) -> list[Point]:
     points, count = [], counter("reading", len(grid))
     for settings in grid:
         varied = {key: text for key, text in settings.items() if key in varying}
-        overrides = as_words({key: text for key, text in settings.items() if key not in LAUNCH_KEYS})
+        overrides = as_words({key: text for key, text in settings.items() if key not in Role.LAUNCH.keys})
         nproc = (
             whole_number("nproc", settings["nproc"], 1, MAX_PROCESSES_A_NODE) if "nproc" in settings else None
         )
@@ -141,7 +141,7 @@ def output_folder(config: Config, name: str) -> Path:
 
 
 def place_points(points: Sequence[Point], root: Path, repeats: int) -> list[Point]:
-    """A folder is known by a digest of what is measured, so a changed config never inherits a result."""
+    """Gives each launch a folder, known by a digest of what is measured, so no other config inherits it."""
     known = {path.name[-_DIGEST_CHARACTERS:]: path.name for path in root.glob("*")}
     distinct = {_identity(point): point for point in points}
     placed = []
@@ -157,10 +157,9 @@ def place_points(points: Sequence[Point], root: Path, repeats: int) -> list[Poin
 
 
 def _identity(point: Point) -> str:
-    # These change no figure, so a point that timed out can be retried with a longer timeout.
-    aside = ("output_dir", "wandb", "timeout")
-    config = {key: value for key, value in asdict(point.config).items() if key not in aside}
-    swept_aside = {key: text for key, text in point.varied.items() if key.split(".")[0] in aside}
+    """The text of a point's digest. Any change to it would orphan the folders of every earlier sweep."""
+    config = what_is_measured(asdict(point.config))
+    swept_aside = {key: text for key, text in point.varied.items() if is_among(key, Role.BOOKKEEPING.keys)}
     return json.dumps([config, swept_aside, point.nproc, point.nodes], sort_keys=True, default=str)
 
 

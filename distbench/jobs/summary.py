@@ -9,7 +9,8 @@ from statistics import median
 
 from distbench.common.console import make_console, make_table, plain
 from distbench.common.units import format_size
-from distbench.jobs.points import LAUNCH_KEYS, Point, stored_result
+from distbench.config.keys import Role
+from distbench.jobs.points import Point, stored_result
 from distbench.results.record import GOOD_STATUSES, Arm, Result
 
 _MOST_REASON_CHARACTERS = 200
@@ -86,7 +87,7 @@ def scaling_efficiencies(rows: Sequence[Row]) -> list[float | None]:
 
 def _series(row: Row) -> str:
     result = row.good[0]
-    others = {key: text for key, text in row.point.varied.items() if key not in LAUNCH_KEYS}
+    others = {key: text for key, text in row.point.varied.items() if key not in Role.LAUNCH.keys}
     # On a CPU, a rank's threads are its device.
     threads = result.environment.get("threads") if result.config.get("device") == "cpu" else None
     return json.dumps([others, sorted(set(result.environment.get("devices", ()))), threads], sort_keys=True)

@@ -9,6 +9,7 @@ from functools import cached_property
 from statistics import geometric_mean, median
 from typing import Any
 
+from distbench.config.keys import Role, older_values, short_key, what_is_measured
 from distbench.results.finding import Launch
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.stats import launch_interval
@@ -17,15 +18,13 @@ Facts = dict[str, Any]  # dotted keys, and values that can be hashed
 
 ARMS = ("eager", "compiled")
 ABSENT = "(absent)"
-# A run that fails before it has loaded may hold `auto` for these, or nothing.
-RESOLVED_LATE = ("device", "precision", "world_size", "nodes")
+RANK_COUNTS = ("world_size", "nodes")  # settings that the launcher gives, and no config holds
 # A setup's status is the last here that any of its launches has. A wrong answer outweighs a crash.
 _MILDEST_FIRST = (
     *("pass", "unchecked", "running", "killed", "timeout", "OOM"),
     *("model_fail_to_load", "eager_fail_to_run", "fail_to_run"),
     *("invalid", "eager_two_runs_differ", "fail_accuracy"),
 )
-_BOOKKEEPING = ("output_dir", "wandb", "timeout", "repeats")
 # Such variables name a place and change from launch to launch.
 _PLACE = re.compile(r"(_DIR|_FILE|_PATH|_ID|_VISIBLE_DEVICES)$")
 
@@ -204,12 +203,12 @@ def _absorb_undigested(setups: dict[tuple, Setup]) -> list[Setup]:
 
 def _absorb_early_failures(setups: list[Setup]) -> list[Setup]:
     """A repeat that failed before it had resolved its config belongs with those that got further."""
-    early = {s for s in setups if not s.good and any(map(s.unresolved, RESOLVED_LATE))}
+    early = {s for s in setups if not s.good and any(map(s.unresolved, Role.RESOLVED_LATE.keys))}
     if not early:
         return setups
 
     def rest(setup: Setup) -> frozenset:
-        return frozenset(item for item in setup.settings.items() if item[0] not in RESOLVED_LATE)
+        return frozenset(item for item in setup.settings.items() if item[0] not in Role.RESOLVED_LATE.keys)
 
     loaded = defaultdict(list)
     for setup in setups:
@@ -244,11 +243,12 @@ def _as_typed(items: list) -> str:
 
 
 def _settings(result: Result) -> Facts:
-    asked = {key: value for key, value in result.config.items() if key not in _BOOKKEEPING}
-    ranks = {key: result.environment.get(key) for key in ("world_size", "nodes")}
+    """What a launch asked for. One of an older release gets the older value of each key added since."""
+    ranks = {key: result.environment.get(key) for key in RANK_COUNTS}
     if ranks["world_size"] is None and result.sharding:
         ranks["world_size"] = result.sharding.world_size
-    return flatten(asked | ranks) | {"model.name": result.model.name}
+    asked = flatten(what_is_measured(result.config) | ranks) | {"model.name": result.model.name}
+    return asked | flatten(older_values()) | asked  # the keys of every release come first
 
 
 def _environment(result: Result) -> Facts:
@@ -265,10 +265,6 @@ def show(value: object) -> str:
     return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
 
 
-def short_key(key: str) -> str:
-    return key.removesuffix(".name").removeprefix("versions.").removeprefix("variables.")
-
-
 def varying_keys(setups: Sequence[Setup]) -> list[str]:
     """The keys that tell these setups apart. What an early failure has not resolved tells nothing."""
     values: dict[str, set] = defaultdict(set)
@@ -276,7 +272,7 @@ def varying_keys(setups: Sequence[Setup]) -> list[str]:
     for setup in setups:
         for key, value in setup.facts.items():
             holders[key] += 1
-            if key not in RESOLVED_LATE or not setup.unresolved(key):
+            if key not in Role.RESOLVED_LATE.keys or not setup.unresolved(key):
                 values[key].add(value)
     described = sum(bool(setup.environment) for setup in setups)
 
@@ -322,7 +318,7 @@ def _without_followers(group: list[Setup], keys: list[str]) -> list[str]:
     chosen: list[str] = []
     classes = [0] * len(group)
     typed = {key for setup in group for key in setup.typed_keys}
-    leading = {*typed, "size", "task", "precision", "world_size", "torch"}
+    leading = {*typed, *Role.LABEL.keys, "torch"}
     for key in sorted(keys, key=lambda key: short_key(key) not in leading):
         numbers: dict[tuple, int] = {}
         finer = [

@@ -3,18 +3,10 @@
 from distbench.config.command_line import Settings
 from distbench.config.compose import sweep_values
 from distbench.config.grid import whole_number
+from distbench.config.keys import Role
 from distbench.config.schema import SHARDED, Config
 from distbench.errors import BadInput
 
-SEARCHED = (
-    "batch_size",
-    "checkpointing",
-    "parallel",
-    "parallel.replicate",
-    "parallel.reshard_after_forward",
-    "model.wrap",
-    "recipe",
-)
 MOST_VALUES = 64  # of one key
 _LARGEST_BATCH = 2**24
 _DEFAULT_BATCHES = [2**power for power in range(11)]
@@ -27,7 +19,7 @@ def take_choices(settings: Settings, config_dir: str | None) -> Choices:
     choices = {
         key.lstrip("+"): sweep_values(key.lstrip("+"), settings.pop(key), config_dir, MOST_VALUES)
         for key in list(settings)
-        if key.lstrip("+") in SEARCHED
+        if key.lstrip("+") in Role.SEARCHED.keys
     }
     for key, values in choices.items():
         if not 0 < len(values) <= MOST_VALUES:

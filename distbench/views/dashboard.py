@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from distbench.config.keys import Role
 from distbench.config.schema import known_keys
 from distbench.errors import unknown
 from distbench.results.finding import find_launches
@@ -11,7 +12,7 @@ from distbench.results.setups import group_launches, varying_keys
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace
 
-DEFAULT_AXES = ("model.name", "parallel.name", "compile.name", "precision", "batch_size", "world_size")
+DEFAULT_AXES = Role.AXIS.keys
 _MOST_AXES = 12
 _MOST_RUNS = 1000  # wandb's panels draw only the first ten unless told otherwise
 _GROUPINGS = {

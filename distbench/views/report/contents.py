@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from distbench.common.units import format_size
+from distbench.config.keys import Role, short_key
 from distbench.results.finding import Launch
 from distbench.results.health import diverging_loss, stalled_steps
 from distbench.results.record import GOOD_STATUSES, REDUCED_PASS
@@ -15,13 +16,10 @@ from distbench.results.setups import (
     compile_seconds,
     group_launches,
     label_setups,
-    short_key,
     show,
     varying_keys,
 )
 from distbench.views.report.standings import Contest, Entry, Margin, hold_contests, name_workloads
-
-_MATRIX_KEYS = ("task", "parallel.name", "compile.name", "compile.scope", "precision", "versions.torch")
 
 
 @dataclass
@@ -80,10 +78,8 @@ def rate_text(rate: float) -> str:
 def describe(setup: Setup) -> str:
     """The main settings, which a label leaves out unless they vary."""
     asked = setup.settings
-    keys = ("task", "parallel.name", "compile.name", "precision", "device")
-    words = [
-        f"{short_key(key)}={asked[key]}" if "." in key else str(asked[key]) for key in keys if key in asked
-    ]
+    keys = [key for key in Role.SHOWN.keys if key in asked]
+    words = [f"{short_key(key)}={asked[key]}" if "." in key else str(asked[key]) for key in keys]
     batch = f"batch {asked.get('batch_size')} x {asked.get('seq_len')}"
     return ", ".join(["tiny"] * (asked.get("size") == "tiny") + words + [batch])
 
@@ -178,7 +174,7 @@ def table_columns(contents: Contents) -> list[Column]:
 def accuracy_matrix(setups: Sequence[Setup]) -> tuple[list[str], dict[str, dict[str, list[Setup]]]]:
     """Its columns, and for each model the setups under each column."""
     varying = set(varying_keys(setups))
-    keys = [key for key in _MATRIX_KEYS if key in varying] or ["compile.name"]
+    keys = [key for key in (*Role.MATRIX.keys, "versions.torch") if key in varying] or ["compile.name"]
     rows: dict[str, dict[str, list[Setup]]] = defaultdict(lambda: defaultdict(list))
     for setup in setups:
         column = " ".join(f"{short_key(key)}={show(setup.facts.get(key))}" for key in keys)

@@ -4,22 +4,10 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from distbench.config.keys import Role
 from distbench.results.record import Result
-from distbench.results.setups import Facts, Setup, arm_figure, label_setups, telling_digests
+from distbench.results.setups import RANK_COUNTS, Facts, Setup, arm_figure, label_setups, telling_digests
 from distbench.results.stats import LAUNCH_NOISE, disturbance, launch_ratio
-
-# A token of one workload is not a token of another. Every other key is a way to get the work done.
-_WORKLOAD_KEYS = (
-    "size",
-    "task",
-    "seq_len",
-    "data",
-    "compile.dynamic",
-    "model.name",
-    "model.hub",
-    "model.build",
-    "model.batch",
-)
 
 
 @dataclass(eq=False)
@@ -94,12 +82,9 @@ def name_workloads(setups: Sequence[Setup]) -> dict[Setup, str]:
     """Two setups get the same name exactly if they did the same work."""
     asked_alike: dict[frozenset, tuple[Facts, list[Setup]]] = {}
     for setup in setups:
-        groups = ("model.config.", f"{setup.settings.get('task')}.")  # generate.* counts only in that task
-        work = {
-            key: value
-            for key, value in setup.settings.items()
-            if key in _WORKLOAD_KEYS or key.startswith(groups)
-        }
+        names = (*Role.WORKLOAD.keys, setup.settings.get("task"))  # generate.* counts only in that task
+        groups = tuple(f"{name}." for name in names)
+        work = {key: value for key, value in setup.settings.items() if f"{key}.".startswith(groups)}
         asked_alike.setdefault(frozenset(work.items()), (work, []))[1].append(setup)
     stand_ins: dict[tuple, Setup] = {}
     of_setup = {}
@@ -107,14 +92,14 @@ def name_workloads(setups: Sequence[Setup]) -> dict[Setup, str]:
         for setup, digests in telling_digests(group).items():  # a file may have changed under its name
             stand_in = Setup(work, {}, setup.launches, digests)
             of_setup[setup] = stand_ins.setdefault((asked, frozenset(digests.items())), stand_in)
-    names = {}
+    titles = {}
     for stand_in, label in label_setups(list(stand_ins.values())).items():
         always = (key for key in ("size", "task", "seq_len") if f" {key}=" not in label)
         values = {key: stand_in.settings.get(key) for key in always}
-        names[stand_in] = " ".join(
+        titles[stand_in] = " ".join(
             [label, *(f"{k}={v}" for k, v in values.items() if v not in (None, "full"))]
         )
-    return {setup: names[stand_in] for setup, stand_in in of_setup.items()}
+    return {setup: titles[stand_in] for setup, stand_in in of_setup.items()}
 
 
 def hold_contests(labels: dict[Setup, str], workloads: dict[Setup, str]) -> list[Contest]:
@@ -166,7 +151,7 @@ def scaling_curves(contests: Sequence[Contest]) -> list[list[tuple[Contest, Entr
             same = frozenset(
                 item
                 for item in entry.setup.facts.items()
-                if item[0] not in ("world_size", "nodes", "threads") and not item[0].startswith("variables.")
+                if item[0] not in (*RANK_COUNTS, "threads") and not item[0].startswith("variables.")
             )
             curves[contest.workload, same, entry.arm].setdefault(contest.ranks or 0, (contest, entry))
     return [[curve[ranks] for ranks in sorted(curve)] for curve in curves.values() if len(curve) > 1]

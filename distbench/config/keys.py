@@ -1,0 +1,133 @@
+"""The roles of keys: how sweeps, gates, reports and `tune` treat each. Most keys need no row.
+
+A key that is added to the schema does need one, with `older`: the value that means what releases without
+the key did. Their sweep folders then still resume, and their results still compare.
+"""
+
+from collections.abc import Sequence
+from dataclasses import MISSING, dataclass
+from enum import Flag, auto
+from functools import cached_property, reduce
+from typing import Any
+
+
+class Role(Flag):
+    NONE = 0
+    TEXT = auto()  # a path or a name, read as it stands and not by Hydra's grammar
+    LAUNCH = auto()  # read by the launcher, and no key of the schema
+    BOOKKEEPING = auto()  # changes no figure, so a point that timed out can be retried with a longer timeout
+    HARMLESS = auto()  # changes how much is measured or checked, and not the work of a step
+    RESOLVED_LATE = auto()  # a run that fails before it has loaded may hold `auto` for it, or nothing
+    SEARCHED = auto()  # by `tune`
+    WORKLOAD = auto()  # a token of one workload is not a token of another; other keys are ways to do the work
+    ARCHITECTURE = auto()  # decides which parameters the model has
+    LEVERS = auto()  # decides which levers act, as the architecture and the keys resolved late also do
+    SAME_LOSS = auto()  # changes how a step is computed or checked, and neither its batch nor its weights
+    STEP_SIZE = auto()  # changes the number of sequences in a step
+    STEP_LENGTH = auto()  # changes their length
+    LABEL = auto()  # stands in a setup's label whenever it varies, even if it only follows another key
+    SHOWN = auto()  # a report describes each setup by it
+    MATRIX = auto()  # divides the columns of a report's accuracy matrix
+    AXIS = auto()  # a default axis of the dashboard
+
+    @cached_property
+    def keys(self) -> tuple[str, ...]:
+        """The keys with this role, or with any of these, in the table's order."""
+        return tuple(key for key, row in KEYS.items() if row.roles & self)
+
+
+@dataclass(frozen=True)
+class Key:
+    roles: Role = Role.NONE
+    older: Any = MISSING
+    # An added key that switches this one on. A model's file may then set this one and keep its old folders.
+    needs: str | None = None
+
+
+KEYS = {
+    "task": Key(Role.WORKLOAD | Role.LEVERS | Role.LABEL | Role.SHOWN | Role.MATRIX),
+    "size": Key(Role.WORKLOAD | Role.ARCHITECTURE | Role.LABEL),
+    "model.name": Key(Role.WORKLOAD | Role.ARCHITECTURE | Role.AXIS),
+    "model.hub": Key(Role.WORKLOAD | Role.ARCHITECTURE | Role.TEXT),
+    "model.build": Key(Role.WORKLOAD | Role.ARCHITECTURE),
+    "model.config": Key(Role.WORKLOAD | Role.ARCHITECTURE),
+    "model.architecture": Key(Role.ARCHITECTURE),
+    "model.kind": Key(Role.ARCHITECTURE),
+    "model.batch": Key(Role.WORKLOAD),
+    "model.wrap": Key(Role.LEVERS | Role.SEARCHED),
+    "parallel": Key(Role.LEVERS | Role.SAME_LOSS | Role.SEARCHED),
+    "parallel.name": Key(Role.SHOWN | Role.MATRIX | Role.AXIS),
+    "parallel.replicate": Key(Role.SEARCHED),
+    "parallel.reshard_after_forward": Key(Role.SEARCHED),
+    "compile.name": Key(Role.LEVERS | Role.SHOWN | Role.MATRIX | Role.AXIS),
+    "compile.scope": Key(Role.MATRIX),
+    "seq_len": Key(Role.WORKLOAD | Role.STEP_LENGTH),
+    "compile.dynamic": Key(Role.WORKLOAD | Role.STEP_LENGTH),
+    "precision": Key(Role.RESOLVED_LATE | Role.SAME_LOSS | Role.LABEL | Role.SHOWN | Role.MATRIX | Role.AXIS),
+    "device": Key(Role.RESOLVED_LATE | Role.SHOWN),
+    "batch_size": Key(Role.STEP_SIZE | Role.SEARCHED | Role.AXIS),
+    "grad_accum": Key(Role.STEP_SIZE),
+    "generate.num_return_sequences": Key(Role.STEP_SIZE),
+    "generate.max_new_tokens": Key(Role.STEP_LENGTH),
+    "data": Key(Role.WORKLOAD | Role.TEXT),
+    "checkpointing": Key(Role.SAME_LOSS | Role.SEARCHED),
+    "recipe": Key(Role.LEVERS | Role.SAME_LOSS | Role.SEARCHED),
+    "tuned": Key(Role.LEVERS | Role.SAME_LOSS),
+    "accuracy": Key(Role.HARMLESS | Role.SAME_LOSS),
+    "reference_memory": Key(Role.HARMLESS | Role.SAME_LOSS),
+    "seed": Key(Role.HARMLESS),
+    "steps": Key(Role.HARMLESS),
+    "warmup": Key(Role.HARMLESS),
+    "profile": Key(Role.HARMLESS),
+    "model.torchbench": Key(Role.HARMLESS),
+    "output_dir": Key(Role.BOOKKEEPING | Role.TEXT),
+    "timeout": Key(Role.BOOKKEEPING),
+    "wandb": Key(Role.BOOKKEEPING),
+    "repeats": Key(Role.BOOKKEEPING),
+    "wandb.project": Key(Role.TEXT),
+    "wandb.entity": Key(Role.TEXT),
+    "wandb.group": Key(Role.TEXT),
+    "wandb.name": Key(Role.TEXT),
+    "world_size": Key(Role.RESOLVED_LATE | Role.STEP_SIZE | Role.LABEL | Role.AXIS),
+    "nodes": Key(Role.LAUNCH | Role.RESOLVED_LATE),
+    "nproc": Key(Role.LAUNCH),
+}
+
+
+def older_values() -> dict[str, Any]:
+    return {key: row.older for key, row in KEYS.items() if row.older is not MISSING}
+
+
+def what_is_measured(config: dict[str, Any]) -> dict[str, Any]:
+    """A config without bookkeeping, and without the added keys that ask for what older releases did.
+
+    It is the same in every release for the same benchmark, so a sweep names its folders by a digest of it.
+    """
+    older = older_values()
+    as_before = {key for key, value in older.items() if _lookup(config, key, value) == value}
+    idle = {key for key in older if KEYS[key].needs in as_before}
+    return _without(config, {*Role.BOOKKEEPING.keys, *as_before, *idle})
+
+
+def _lookup(config: dict[str, Any], key: str, default: Any) -> Any:
+    *groups, name = key.split(".")
+    return reduce(lambda values, group: values.get(group) or {}, groups, config).get(name, default)
+
+
+def _without(values: dict[str, Any], keys: set[str], prefix: str = "") -> dict[str, Any]:
+    kept = {name: value for name, value in values.items() if f"{prefix}{name}" not in keys}
+    for name, group in list(kept.items()):
+        if group and isinstance(group, dict):
+            kept[name] = _without(group, keys, f"{prefix}{name}.")
+            if not kept[name]:
+                del kept[name]  # a group of added keys goes with the last of them
+    return kept
+
+
+def short_key(key: str) -> str:
+    return key.removesuffix(".name").removeprefix("versions.").removeprefix("variables.")
+
+
+def is_among(key: str, names: Sequence[str]) -> bool:
+    """Whether `names` has this key. `parallel` stands for parallel.name and every other key below it."""
+    return any(name in (key, short_key(key)) or key.startswith(f"{name}.") for name in names)
