@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from statistics import geometric_mean
+from operator import attrgetter
 from typing import Any
 
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, EXIT_INCONCLUSIVE
@@ -11,8 +11,7 @@ from distbench.gates.expected import Expected
 from distbench.gates.matching import Match, match_rows
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.setups import Setup, failure_cause
-from distbench.results.stats import launch_interval
-from distbench.results.upstream import FINISHED, results_of, worst_first
+from distbench.results.upstream import FINISHED, worst_first
 
 PASS, EXPECTED_FAILURE, IMPROVED, UNLISTED = "pass", "expected failure", "improved", "no row"
 FAIL, MISSING, INCONCLUSIVE = "FAIL", "MISSING", "inconclusive"
@@ -29,7 +28,7 @@ ACCIDENTS = ("killed", "timeout", "running")  # they may say more about the mach
 _ANY_FAILURE = "a failure"  # what the harness means by a speed-up of 0
 _COMPRESSION_TOLERANCE = 0.05  # the harness's own
 
-Findings = Iterator[tuple[str, str]]  # a verdict, and its reason
+Reasons = Iterator[tuple[str, str]]  # a verdict, and its reason
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ def check(expected: Expected, labels: dict[Setup, str], tolerance: float) -> lis
             name = variant if labels[setup] == row.name else f"{variant} (by {labels[setup]})"
             outcomes.append(Outcome(verdict, name, [detail for _, detail in found]))
     for setup in sorted(labels.keys() - listed, key=labels.__getitem__):
-        results = results_of(setup)
+        results = setup.results
         failures = [
             f"{_share(status, results)}, and no row expects it ({_cause(status, results)})"
             for status in worst_first(results)
@@ -86,8 +85,8 @@ def _unmet(match: Match, name: str) -> Outcome:
     return Outcome(INCONCLUSIVE if elsewhere else MISSING, name, details)
 
 
-def _hold(wanted: dict[str, Any], setup: Setup, tolerance: float, columns: Sequence[str]) -> Findings:
-    results = results_of(setup)
+def _hold(wanted: dict[str, Any], setup: Setup, tolerance: float, columns: Sequence[str]) -> Reasons:
+    results = setup.results
     failure = expected_failure(wanted)
     yield from _statuses(wanted, results, "accuracy" in columns)
 
@@ -100,9 +99,9 @@ def _hold(wanted: dict[str, Any], setup: Setup, tolerance: float, columns: Seque
             yield from _softened(_count(column, finished, wanted[column]), expects_crash)
 
     # A wrong or unfinished run may well be a fast one, so its times and memory count for nothing.
-    if any(result.status not in GOOD_STATUSES for result in results):
+    if setup.failed:
         return
-    yield from _softened(_ratios(wanted, results, tolerance), failure is not None)
+    yield from _softened(_ratios(wanted, setup, tolerance), failure is not None)
     if any(wanted.get(column) for column in RATIOS):
         batch = setup.settings.get("batch_size")
         if wanted.get("batch_size", batch) != batch:
@@ -114,7 +113,7 @@ def _hold(wanted: dict[str, Any], setup: Setup, tolerance: float, columns: Seque
             yield PASS, f"no {column} expected"
 
 
-def _softened(findings: Findings, soften: bool) -> Findings:
+def _softened(findings: Reasons, soften: bool) -> Reasons:
     """A run that misses a limit must not fare worse than the failure that its row would pass."""
     for verdict, detail in findings:
         if soften and verdict == FAIL:
@@ -123,7 +122,7 @@ def _softened(findings: Findings, soften: bool) -> Findings:
             yield verdict, detail
 
 
-def _statuses(wanted: dict[str, Any], results: Sequence[Result], has_accuracy: bool) -> Findings:
+def _statuses(wanted: dict[str, Any], results: Sequence[Result], has_accuracy: bool) -> Reasons:
     word, failure = wanted.get("accuracy"), expected_failure(wanted)
     statuses = worst_first(results)
     for status in statuses:
@@ -164,7 +163,7 @@ def _cause(status: str, results: Sequence[Result]) -> str:
     return min(failure_cause(result) for result in results if result.status == status)
 
 
-def _count(column: str, results: Sequence[Result], most: int) -> Findings:
+def _count(column: str, results: Sequence[Result], most: int) -> Reasons:
     figure = column.replace("_", " ")
     counts = [getattr(result.compile, column) for result in results if result.compile]
     if counts:
@@ -175,24 +174,19 @@ def _count(column: str, results: Sequence[Result], most: int) -> Findings:
         yield INCONCLUSIVE, f"{figure} were not counted{' in every launch' * bool(counts)}, expected {most}"
 
 
-def _ratios(wanted: dict[str, Any], results: Sequence[Result], tolerance: float) -> Findings:
+def _ratios(wanted: dict[str, Any], setup: Setup, tolerance: float) -> Reasons:
     """Speed is noisy, so repeats give their mean and its interval. Memory is not, so the worst counts."""
     for column, figure in zip(RATIOS, ("speed-up", "compression ratio"), strict=True):
         if not (target := wanted.get(column)):
             continue
-        measured = [result for result in results if getattr(result, column) is not None]
-        values = sorted(getattr(result, column) for result in measured)
-        if values and column == "speedup":
-            interval = launch_interval(values) if len(values) > 1 else measured[0].speedup_ci
-            mean = geometric_mean(values) if len(values) > 1 else values[0]
-            yield _ratio(figure, mean, interval, target, tolerance)
+        values = setup.values(attrgetter(column))
+        if column == "speedup" and setup.speedup:
+            yield _ratio(figure, setup.speedup, setup.speedup_interval, target, tolerance)
         elif values:
-            yield _ratio(figure, values[0], None, target, _COMPRESSION_TOLERANCE)
-        if len(values) < len(results):
-            yield (
-                INCONCLUSIVE,
-                f"{figure} was not measured{' in every launch' * bool(values)}, expected {target:g}",
-            )
+            yield _ratio(figure, min(values), None, target, _COMPRESSION_TOLERANCE)
+        if len(values) < len(setup.launches):
+            where = " in every launch" if values else ""
+            yield INCONCLUSIVE, f"{figure} was not measured{where}, expected {target:g}"
 
 
 def _ratio(

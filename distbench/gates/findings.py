@@ -84,7 +84,10 @@ def judge_launches(
     if not {REGRESSED: least > 1, IMPROVED: most < 1, UNCHANGED: most <= 1 + tolerance}[verdict]:
         # A change must be told from none. No change must be told from one as large as the tolerance.
         gap = tolerance if verdict == UNCHANGED else max(cost, 1 / cost) - 1
-        verdict, note = INCONCLUSIVE, advice(ratio.noise, ratio.assumed, gap, min(len(before), len(after)))
+        verdict, note = (
+            INCONCLUSIVE,
+            advise_repeats(ratio.noise, ratio.assumed, gap, min(len(before), len(after))),
+        )
     return replace(
         blank,
         verdict=verdict,
@@ -100,7 +103,7 @@ def _starts(setup: Setup) -> set[str | None]:
     return {result.started for result in setup.good}
 
 
-def advice(noise: float, assumed: bool, gap: float, launches: int) -> str:
+def advise_repeats(noise: float, assumed: bool, gap: float, launches: int) -> str:
     if assumed:
         return (
             f"too few launches to measure the noise between them, so {noise:.0%} is assumed; "

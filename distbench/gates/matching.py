@@ -62,7 +62,7 @@ def match_rows(expected: Expected, labels: dict[Setup, str]) -> list[Match]:
     return matches
 
 
-def differences(wanted: dict[str, Any], setup: Setup) -> dict[str, str]:
+def mismatches(wanted: dict[str, Any], setup: Setup) -> dict[str, str]:
     """Each column in which the setup is other work than is wanted, in words."""
     found = selectors_of(setup)
     if wanted.get("task") == "inference" and found["task"] != "train":
@@ -80,7 +80,7 @@ def _fold(name: str) -> str:
 
 def _narrow(row: Row, named: list[Setup], wanted: dict[str, Any]) -> Match:
     """The selecting columns must agree. `batch_size` only chooses among several."""
-    apart = {setup: differences(wanted, setup) for setup in named}
+    apart = {setup: mismatches(wanted, setup) for setup in named}
     setups = [setup for setup in named if not apart[setup]]
     if "batch_size" in wanted:
         setups = [s for s in setups if s.settings.get("batch_size") in (None, wanted["batch_size"])] or setups

@@ -89,7 +89,7 @@ def _match(
     for setup in new:
         values = tuple(facts[setup].get(key, ABSENT) for key in keys)
         # What a bucket has refused once it will refuse again, and asking it each time would be quadratic.
-        asked = (values, *((setup.settings.get(key), setup.typed(key)) for key in Role.RESOLVED_LATE.keys))
+        asked = (values, *((setup.settings.get(key), key in setup.typed) for key in Role.RESOLVED_LATE.keys))
         bucket = [] if asked in refused else buckets.get(values, [])
         index = next((i for i in reversed(range(len(bucket))) if accept(bucket[i], setup)), None)
         if index is None:
@@ -110,6 +110,6 @@ def _asked_alike(base: Setup, new: Setup, across: Sequence[str]) -> bool:
         or base.unresolved(key)
         or new.unresolved(key)
         or is_among(key, across)
-        or (key not in RANK_COUNTS and not base.typed(key) and not new.typed(key))
+        or (key not in RANK_COUNTS and key not in base.typed and key not in new.typed)
         for key in Role.RESOLVED_LATE.keys
     )

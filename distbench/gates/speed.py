@@ -20,7 +20,6 @@ from distbench.gates.work import changed_settings
 from distbench.results.health import stalled_steps
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup, arm_figure
-from distbench.results.stats import disturbance
 
 # Each further look at the same launches is a further chance of a false alarm, so it must be surer.
 _SECOND_LOOK = 0.99
@@ -29,14 +28,8 @@ _RATES = {"tokens/s": "tokens_per_s", "sequences/s": "sequences_per_s"}
 _OF_GENERATION = (("ttft_ms", "first token", "ms"), ("decode_tokens_per_s", "decoding", "tokens/s"))
 
 
-def assumed_noise(base: Setup, new: Setup, rules: Rules) -> float:
-    """Launches differ by at least as much as their own steps were disturbed."""
-    arms = (arm for result in (*base.good, *new.good) for arm in result.arms().values())
-    return max([rules.noise, *(disturbance(arm.samples_ms) for arm in arms)])
-
-
-def judge_speed(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
-    tolerance, noise = rules.speed_tolerance, assumed_noise(base, new, rules)
+def judge_speed(base: Setup, new: Setup, rules: Rules, noise: float) -> Iterator[Finding]:
+    tolerance = rules.speed_tolerance
     eager, compiled = (_step(base, new, arm, tolerance, noise) for arm in ARMS)
     yield from filter(None, (eager, compiled))
     for arm, typical in zip(ARMS, (eager, compiled), strict=True):

@@ -8,6 +8,7 @@ from fractions import Fraction
 from distbench.gates.findings import IMPROVED, INCONCLUSIVE, NOT_COMPARABLE, REGRESSED, UNCHANGED, Finding
 from distbench.results.record import Result
 from distbench.results.setups import Setup
+from distbench.results.upstream import FINISHED
 
 _CHECKED = ("pass", "fail_accuracy", "eager_two_runs_differ")
 
@@ -65,8 +66,7 @@ def _tally(setup: Setup) -> str:
 
 def _scopes(setup: Setup) -> list[str]:
     """How far each launch that ran to its end was checked."""
-    ended = (launch.result for launch in setup.launches if launch.result.status in (*_CHECKED, "unchecked"))
-    return list(map(_scope, ended))
+    return [_scope(result) for result in setup.results if result.status in FINISHED]
 
 
 def _scope(result: Result) -> str:

@@ -7,17 +7,10 @@ from typing import Any
 from distbench.gates.columns import COUNTS, RATIOS, SELECTORS, UPSTREAM_STATUSES
 from distbench.gates.expectations import ACCIDENTS, expected_failure
 from distbench.gates.expected import Expected, Row
-from distbench.gates.matching import differences, match_rows
+from distbench.gates.matching import match_rows, mismatches
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.setups import Setup
-from distbench.results.upstream import (
-    FINISHED,
-    results_of,
-    selectors_of,
-    upstream_row,
-    with_zeros,
-    worst_first,
-)
+from distbench.results.upstream import FINISHED, selectors_of, upstream_row, with_zeros, worst_first
 
 
 def update(expected: Expected, labels: dict[Setup, str]) -> tuple[list[str], list[str]]:
@@ -50,7 +43,7 @@ def update(expected: Expected, labels: dict[Setup, str]) -> tuple[list[str], lis
 
 
 def _results(setups: Sequence[Setup]) -> list[Result]:
-    return [result for setup in setups for result in results_of(setup)]
+    return [result for setup in setups for result in setup.results]
 
 
 def _new_rows(expected: Expected, labels: dict[Setup, str]) -> list[tuple[Row, list[Setup]]]:
@@ -62,10 +55,10 @@ def _new_rows(expected: Expected, labels: dict[Setup, str]) -> list[tuple[Row, l
 
 
 def _unrecordable(expected: Expected, row: Row, setup: Setup) -> str | None:
-    columns, results = expected.columns, results_of(setup)
+    columns, results = expected.columns, setup.results
     status, *others = statuses = worst_first(results)
     unspoken = {column: value for column, value in expected.scope.items() if column not in columns}
-    if not row.line and (apart := differences(unspoken, setup)):
+    if not row.line and (apart := mismatches(unspoken, setup)):
         return f"it has {' and '.join(apart.values())} as the file's name or format says"
     if "running" in statuses:
         return "it has not finished"

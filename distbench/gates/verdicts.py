@@ -21,7 +21,7 @@ from distbench.gates.findings import (
     WORST_FIRST,
     Finding,
     Rules,
-    advice,
+    advise_repeats,
     judge_launches,
     one_sided,
     side_of,
@@ -29,13 +29,20 @@ from distbench.gates.findings import (
 )
 from distbench.gates.losses import judge_losses
 from distbench.gates.pairing import Pair, pair_setups
-from distbench.gates.speed import assumed_noise, judge_speed
+from distbench.gates.speed import judge_speed
 from distbench.gates.statuses import judge_statuses
-from distbench.gates.work import FOUND, differences, judge_work, other_hardware, other_work, refusal
+from distbench.gates.work import (
+    FOUND,
+    differences,
+    judge_work,
+    other_hardware,
+    other_work,
+    why_not_comparable,
+)
 from distbench.results.finding import Launch
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup, arm_figure, group_launches
-from distbench.results.stats import launch_ratio
+from distbench.results.stats import assumed_noise, launch_ratio
 
 ASPECTS = ("speed", "memory", "compile_time", "graph_breaks", "accuracy")
 _LEAST_COMPILE_CHANGE_S = 1.0
@@ -104,15 +111,17 @@ def _judge_pair(pair: Pair, rules: Rules) -> Judgement:
 
 
 def _refused(finding: Finding, keys: list[str]) -> Finding:
-    note = refusal(keys)
+    note = why_not_comparable(keys)
     return replace(finding, verdict=NOT_COMPARABLE, change=None, interval=None, note=note, gates=True)
 
 
 def _figures(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
-    yield from judge_speed(base, new, rules)
+    arms = (arm for result in (*base.good, *new.good) for arm in result.arms().values())
+    noise = assumed_noise(arms, rules.noise)
+    yield from judge_speed(base, new, rules, noise)
     for arm in ARMS:
         yield from _memory(base, new, arm, rules)
-    yield from _compile_time(base, new, rules)
+    yield from _compile_time(base, new, rules, noise)
     yield from judge_losses(base, new, rules.across)
 
 
@@ -129,14 +138,14 @@ def _memory(base: Setup, new: Setup, arm: str, rules: Rules) -> Iterator[Finding
         spread = launch_ratio(before, after, 0.0)
         if spread.low <= 1 <= spread.high:
             verdict = INCONCLUSIVE
-            note = advice(spread.noise, False, abs(ratio - 1), min(len(before), len(after)))
+            note = advise_repeats(spread.noise, False, abs(ratio - 1), min(len(before), len(after)))
     highest = max(after) / max(before) - 1
     if verdict in (UNCHANGED, IMPROVED) and highest > max(_LEAST_PEAK_OUTLIER, rules.memory_tolerance):
         verdict, note = INCONCLUSIVE, f"one launch of NEW peaked {highest:.0%} above every launch of BASE"
     yield replace(blank, verdict=verdict, base=median(before), new=median(after), change=ratio - 1, note=note)
 
 
-def _compile_time(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
+def _compile_time(base: Setup, new: Setup, rules: Rules, noise: float) -> Iterator[Finding]:
     def cache_use(result: Result) -> tuple[bool, bool] | None:
         seen = result.compile
         return (bool(seen.cache_hits), bool(seen.cache_misses)) if seen and seen.seconds else None
@@ -151,19 +160,14 @@ def _compile_time(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:
     # It is timed once a launch, and whatever slowed the eager arm may have slowed the compiler too.
     eager = [setup.median(arm_figure("eager", "step_ms")) for setup in (base, new)]
     drift = abs(math.log(eager[1] / eager[0])) if eager[0] and eager[1] else 0.0
-    noise = max(2 * assumed_noise(base, new, rules), drift)
-    found = judge_launches(blank, base, new, seconds, rules.compile_tolerance, noise)
+    found = judge_launches(blank, base, new, seconds, rules.compile_tolerance, max(2 * noise, drift))
     if not found:
         return
-    if before and after and shared is None:
+    timed = before and after
+    if timed and shared is None:
         note = "they found different things in the compile cache; run both with compile.cache=cold"
         found = replace(found, verdict=NOT_COMPARABLE, change=None, interval=None, note=note)
-    elif (
-        before
-        and after
-        and found.verdict != UNCHANGED
-        and abs(found.new - found.base) < _LEAST_COMPILE_CHANGE_S
-    ):
+    elif timed and found.verdict != UNCHANGED and abs(found.new - found.base) < _LEAST_COMPILE_CHANGE_S:
         found = replace(found, verdict=UNCHANGED, interval=None, note=None)
     # With a warm cache nobody asked about compile time, so doubt about it does not hold the gate up,
     # unless it looks too long: one launch that is slower still widens the interval, and must not clear it.
@@ -180,15 +184,11 @@ def _graph_breaks(base: Setup, new: Setup) -> Iterator[Finding]:
             note = f"{'BASE' if before is None else 'NEW'} has not counted them"
             yield replace(blank, verdict=NOT_COMPARABLE, note=note, gates=after is None)
         return
-    old, now = (
-        {
-            reason
-            for each in s.launches
-            if (c := each.result.compile)
-            for reason in c.graph_break_reasons or ()
-        }
-        for s in (base, new)
-    )
+    old, now = map(_break_reasons, (base, new))
     fresh = f"new: {'; '.join(sorted(now - old)[:3])}" if now - old else None
     verdict = REGRESSED if after > before else IMPROVED if after < before else UNCHANGED
     yield replace(blank, verdict=verdict, note=fresh)
+
+
+def _break_reasons(setup: Setup) -> set[str]:
+    return {reason for r in setup.results if r.compile for reason in r.compile.graph_break_reasons}

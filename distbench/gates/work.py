@@ -58,7 +58,7 @@ def is_chosen(setup: Setup, key: str) -> bool:
         return True
     value, default = setup.settings[key], _defaults().get(key, "auto")
     # Of a key that the run resolves, or that this release does not know, only the command line tells.
-    return value != default and (default != "auto" or setup.typed(key))
+    return value != default and (default != "auto" or key in setup.typed)
 
 
 @cache
@@ -124,7 +124,7 @@ def other_hardware(base: Setup, new: Setup, across: Sequence[str]) -> list[str]:
     return [key for key in HARDWARE if key in changed and key not in across]
 
 
-def refusal(keys: Sequence[str]) -> str:
+def why_not_comparable(keys: Sequence[str]) -> str:
     what = " and ".join(FOUND[key][0] if key in FOUND else key for key in keys)
     return f"they differ in {what}; to judge them all the same, add --across {','.join(map(short_key, keys))}"
 
@@ -133,7 +133,7 @@ def judge_work(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Findi
     """What differs although no config shows it, and what could not be told."""
     keys = other_work(base, new, across)
     for key, values in changed_facts(base, new).items():
-        note = refusal(keys) if keys else None
+        note = why_not_comparable(keys) if keys else None
         yield Finding("work", key, NOT_COMPARABLE, *values, note=note, gates=bool(keys))
     if not base.good or not new.good:
         return

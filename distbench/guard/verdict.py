@@ -30,8 +30,8 @@ class Evidence:
         return self.phases.get(rank or 0, "starting")
 
 
-def judge(evidence: Evidence) -> tuple[Status, Failure] | None:
-    """None if the run finished, so that its own status stands."""
+def diagnose(evidence: Evidence) -> tuple[Status, Failure] | None:
+    """The status and the failure of the run. None if it finished, so that its own status stands."""
     if len(evidence.done) == evidence.world_size and 0 in evidence.answers:
         return None
     if evidence.overdue:

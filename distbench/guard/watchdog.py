@@ -24,7 +24,7 @@ from distbench.common.processes import Stopwatch, kill, on_ending_signals
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED
 from distbench.guard.job import MOST_TRACEBACK_CHARACTERS, Job, has_figures, withdraw
 from distbench.guard.publish import publish
-from distbench.guard.verdict import Evidence, judge
+from distbench.guard.verdict import Evidence, diagnose
 from distbench.guard.wire import Message, Wire
 from distbench.results.owner import HEARTBEAT_S, local_process
 from distbench.results.record import Owner
@@ -141,7 +141,7 @@ def _conclude(watch: _Watch, folder: Path) -> int:
         withdraw(folder)
         complain(refusal)
         return EXIT_BAD_INPUT
-    if verdict := judge(evidence):
+    if verdict := diagnose(evidence):
         result.status, result.error = verdict
     return publish(folder, result)
 

@@ -26,7 +26,7 @@ from distbench.jobs.points import (
     set_aside,
     stored_result,
 )
-from distbench.jobs.summary import outcome, print_ranking
+from distbench.jobs.summary import print_summary, status_line
 from distbench.jobs.supervise import WIND_DOWN_S, Interruption, supervise
 from distbench.results.owner import local_process
 from distbench.results.store import refuse_existing
@@ -64,7 +64,7 @@ def run_repeats(run: Sweep) -> int:
                     folder.rmdir()  # only if it is empty
             return worst
     if repeats > 1:
-        print_ranking(points, root)
+        print_summary(points, root)
     return worst
 
 
@@ -90,7 +90,7 @@ def run_sweep(sweep: Sweep) -> int:
     with _only_sweep_in(root):
         _await_stragglers(placed)
         interrupted = _run_points(placed, sweep.retry)
-    all_good = print_ranking(placed, root)
+    all_good = print_summary(placed, root)
     if interrupted:
         say(f"interrupted; to resume, run the same command with output_dir={shlex.quote(str(root))}")
     return EXIT_GOOD if all_good else EXIT_FAILED
@@ -146,5 +146,5 @@ def _run_points(points: Sequence[Point], retry: bool) -> bool:
         result = stored_result(point)
         if result is None:  # every later point would be lost too
             raise BadInput(f"cannot write to {point.folder}; make room, and the same command resumes")
-        say(f"    {outcome(result)}")
+        say(f"    {status_line(result)}")
     return interruption.received is not None

@@ -10,7 +10,7 @@ from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
 from distbench.jobs.checker import Checker
 from distbench.jobs.points import Point, Sweep, due_points, output_folder, place_points
 from distbench.jobs.sbatch import Slurm, fit_to_nodes, sbatch_file, write_tasks
-from distbench.jobs.summary import print_ranking
+from distbench.jobs.summary import print_summary
 from distbench.results.store import refuse_existing
 
 _MOST_TASKS = 1000  # in one array; SLURM's default MaxArraySize is 1001
@@ -34,7 +34,7 @@ def submit(sweep: Sweep, slurm: Slurm, is_sweep: bool) -> int:
     with Checker(sweep.files) as checker:
         due = checker.check(placed, sweep.retry, here=False)
     if not due:
-        return EXIT_GOOD if print_ranking(placed, root) else EXIT_FAILED
+        return EXIT_GOOD if print_summary(placed, root) else EXIT_FAILED
     if sweep.dry_run:
         print(sbatch_file().read_text())
     else:

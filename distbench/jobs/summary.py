@@ -11,13 +11,13 @@ from distbench.common.console import make_console, make_table, plain
 from distbench.common.units import format_size
 from distbench.config.keys import Role
 from distbench.jobs.points import Point, stored_result
-from distbench.results.record import GOOD_STATUSES, Arm, Result
+from distbench.results.record import GOOD_STATUSES, Result
 
 _MOST_REASON_CHARACTERS = 200
 
 
 @dataclass
-class Row:
+class PointResults:
     """One point with its repeats. Only good runs give figures: a failed one's are partial or untrue."""
 
     point: Point
@@ -32,7 +32,7 @@ class Row:
         return median(values) if values else None
 
     def of_arm(self, name: str) -> float | None:
-        return self.figure(lambda result: getattr(_arm(result), name, None))
+        return self.figure(lambda result: getattr(result.main_arm, name, None))
 
     @property
     def status(self) -> str:
@@ -42,33 +42,29 @@ class Row:
         )
 
 
-def _arm(result: Result) -> Arm | None:
-    return result.compiled or result.eager
-
-
-def outcome(result: Result) -> str:
-    """One line."""
+def status_line(result: Result) -> str:
+    """Says in one line how a launch ended."""
     if result.error:
         rank = "" if result.error.rank is None else f" on rank {result.error.rank}"
         reason = result.error.message.partition("\n")[0][:_MOST_REASON_CHARACTERS]
         return f"{result.status}{rank}: {reason}"
-    arm = _arm(result)
+    arm = result.main_arm
     if result.status in GOOD_STATUSES and arm and arm.step_ms:
         return f"{result.status}, {arm.step_ms:,.1f} ms a step"
     return result.status
 
 
-def ranked_rows(points: Sequence[Point]) -> list[Row]:
-    rows: dict[str, Row] = {}
+def _fastest_first(points: Sequence[Point]) -> list[PointResults]:
+    rows: dict[str, PointResults] = {}
     for point in points:
-        rows.setdefault(repr(point.varied), Row(point, [])).results.append(stored_result(point))
+        rows.setdefault(repr(point.varied), PointResults(point, [])).results.append(stored_result(point))
     return sorted(
         rows.values(),
         key=lambda row: (-(row.of_arm("tokens_per_s") or 0), -(row.of_arm("sequences_per_s") or 0)),
     )
 
 
-def scaling_efficiencies(rows: Sequence[Row]) -> list[float | None]:
+def scaling_efficiencies(rows: Sequence[PointResults]) -> list[float | None]:
     """Throughput a rank, over that of the smallest world size that ran the same thing on the same devices."""
     rates = [row.of_arm("sequences_per_s") for row in rows]
     series: dict[str, list[tuple[int, float, int]]] = {}
@@ -85,7 +81,7 @@ def scaling_efficiencies(rows: Sequence[Row]) -> list[float | None]:
     return efficiencies
 
 
-def _series(row: Row) -> str:
+def _series(row: PointResults) -> str:
     result = row.good[0]
     others = {key: text for key, text in row.point.varied.items() if key not in Role.LAUNCH.keys}
     # On a CPU, a rank's threads are its device.
@@ -93,9 +89,9 @@ def _series(row: Row) -> str:
     return json.dumps([others, sorted(set(result.environment.get("devices", ()))), threads], sort_keys=True)
 
 
-def print_ranking(points: Sequence[Point], root: Path) -> bool:
-    """Returns whether every point has a good result."""
-    rows = ranked_rows(points)
+def print_summary(points: Sequence[Point], root: Path) -> bool:
+    """Prints the table and the failures. Returns whether every point has a good result."""
+    rows = _fastest_first(points)
     columns: dict[str, tuple[list[float | None], Callable[[float], str]]] = {
         "ranks": ([row.point.world_size for row in rows], str),
         "tokens/s": ([row.of_arm("tokens_per_s") for row in rows], "{:,.1f}".format),
@@ -127,6 +123,6 @@ def print_ranking(points: Sequence[Point], root: Path) -> bool:
     for row in rows:
         for result in row.results:
             if result and result.status not in GOOD_STATUSES:
-                print(plain(f"{row.point.label}: {outcome(result)}"))
+                print(plain(f"{row.point.label}: {status_line(result)}"))
     print(plain(f"results   {root}"), flush=True)
     return all(len(row.good) == len(row.results) for row in rows)

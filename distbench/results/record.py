@@ -214,6 +214,11 @@ class Result:
         reduced = self.status == "pass" and self.accuracy and self.accuracy.scope == "reduced"
         return REDUCED_PASS if reduced else self.status
 
+    @property
+    def main_arm(self) -> Arm | None:
+        """The arm by which runs are ordered."""
+        return self.compiled or self.eager
+
     def arms(self) -> dict[str, Arm]:
         """The arms that have figures, by name."""
         return {name: arm for name, arm in (("eager", self.eager), ("compiled", self.compiled)) if arm}

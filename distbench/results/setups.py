@@ -44,10 +44,14 @@ class Setup:
     def facts(self) -> Facts:
         return self.settings | self.environment
 
+    @property
+    def results(self) -> list[Result]:
+        return [launch.result for launch in self.launches]
+
     @cached_property
     def good(self) -> list[Result]:
         """Only their figures count: a wrong or unfinished run may well be a fast one."""
-        return [launch.result for launch in self.launches if launch.result.status in GOOD_STATUSES]
+        return [result for result in self.results if result.status in GOOD_STATUSES]
 
     @cached_property
     def worst(self) -> Result:
@@ -58,8 +62,7 @@ class Setup:
     def by_status(self) -> dict[str, list[Result]]:
         """The worst status first, and the earliest launch first."""
         groups: dict[str, list[Result]] = {}
-        results = (launch.result for launch in self.launches)
-        for result in sorted(results, key=lambda r: (-_MILDEST_FIRST.index(r.status), r.started or "")):
+        for result in sorted(self.results, key=lambda r: (-_MILDEST_FIRST.index(r.status), r.started or "")):
             groups.setdefault(result.status, []).append(result)
         return groups
 
@@ -95,8 +98,7 @@ class Setup:
     @property
     def graph_breaks(self) -> int | None:
         """The most in any launch. A launch that failed its accuracy check has still counted them."""
-        seen = (launch.result.compile for launch in self.launches)
-        return max((c.graph_breaks for c in seen if c and c.graph_breaks is not None), default=None)
+        return max((result.compile.graph_breaks for result in self.results if result.compile), default=None)
 
     @cached_property
     def speedup(self) -> float | None:
@@ -118,13 +120,14 @@ class Setup:
         values = self.values(read)
         return median(values) if values else None
 
-    def typed(self, key: str) -> bool:
-        """Whether the command line gave this key a value, other than `auto`."""
-        return key in self.typed_keys
+    def figure(self, read: Callable[[Result], float | None]) -> float | None:
+        """The median, unless a launch failed."""
+        return None if self.failed else self.median(read)
 
     @cached_property
-    def typed_keys(self) -> set[str]:
-        words = {word for launch in self.launches for word in launch.result.arguments}
+    def typed(self) -> set[str]:
+        """The keys to which the command line gave a value other than `auto`."""
+        words = {word for result in self.results for word in result.arguments}
         pairs = (word.lstrip("+").partition("=") for word in words)
         return {name for name, _, value in pairs if value != "auto"}
 
@@ -317,7 +320,7 @@ def _without_followers(group: list[Setup], keys: list[str]) -> list[str]:
     """Drops the keys that only follow another, as every width follows `size`, unless they were typed."""
     chosen: list[str] = []
     classes = [0] * len(group)
-    typed = {key for setup in group for key in setup.typed_keys}
+    typed = {key for setup in group for key in setup.typed}
     leading = {*typed, *Role.LABEL.keys, "torch"}
     for key in sorted(keys, key=lambda key: short_key(key) not in leading):
         numbers: dict[tuple, int] = {}

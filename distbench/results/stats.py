@@ -1,12 +1,14 @@
 """The statistics behind the speed-up, its interval, and the comparison of launches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from statistics import NormalDist, median
 
 import numpy as np
+
+from distbench.results.record import Arm
 
 LAUNCH_NOISE = 0.05  # how much launches are taken to differ, where there are too few to measure it
 _RESAMPLES = 2000
@@ -62,7 +64,7 @@ class Ratio:
 
 
 def launch_ratio(
-    base: Sequence[float], new: Sequence[float], assumed_noise: float, confidence: float = 0.95
+    base: Sequence[float], new: Sequence[float], least_noise: float, confidence: float = 0.95
 ) -> Ratio:
     """Compares positive figures, one a launch, by Yuen's pooled t interval on their logarithms.
 
@@ -74,7 +76,7 @@ def launch_ratio(
     noise = math.sqrt((base_squares + new_squares) / degrees) if degrees else 0.0
     assumed = degrees < 2
     if assumed:
-        noise = max(noise, assumed_noise)
+        noise = max(noise, least_noise)
     probability = (1 + confidence) / 2
     quantile = NormalDist().inv_cdf(probability) if assumed else t_quantile(probability, degrees)
     reach = quantile * noise * math.sqrt(1 / base_kept + 1 / new_kept)
@@ -106,6 +108,7 @@ def launches_needed(noise: float, change: float) -> int:
     return math.ceil(2 * ((_NORMAL_95 + _NORMAL_POWER_90) * noise / math.log1p(change)) ** 2) + 1
 
 
-def disturbance(samples: Sequence[float]) -> float:
-    """How far the median step lies above the fastest, as a share. Another launch may lie that far off."""
-    return math.log(median(samples) / min(samples)) if samples else 0.0
+def assumed_noise(arms: Iterable[Arm | None], least: float = LAUNCH_NOISE) -> float:
+    """How far launches are taken to differ: at least as far as a median step lies above the fastest."""
+    samples = (arm.samples_ms for arm in arms if arm and arm.samples_ms)
+    return max([least, *(math.log(median(each) / min(each)) for each in samples)])

@@ -3,8 +3,7 @@
 import csv
 import io
 from collections import Counter
-from collections.abc import Callable, Sequence
-from statistics import geometric_mean, median
+from collections.abc import Sequence
 from typing import Any
 
 from distbench.common.console import plain
@@ -30,10 +29,6 @@ _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 FINISHED = (*GOOD_STATUSES, "eager_two_runs_differ", "fail_accuracy")
 
 
-def results_of(setup: Setup) -> list[Result]:
-    return [launch.result for launch in setup.launches]
-
-
 def worst_first(results: Sequence[Result]) -> list[str]:
     """The statuses among `results`, whatever their order: crashes, then wrong runs, then good ones."""
     statuses = {result.status for result in results}
@@ -42,25 +37,21 @@ def worst_first(results: Sequence[Result]) -> list[str]:
 
 def upstream_row(setup: Setup) -> dict[str, Any]:
     """Every column but the name. Times are ms (a step) and s (compiling); memory is decimal GB."""
-    results = results_of(setup)
-    status = worst_first(results)[0]
 
-    def figure(read: Callable[[Result], Any], unit: float = 1, centre: Callable = median) -> float | None:
-        if status not in GOOD_STATUSES:
-            return None
-        values = [value for result in results if (value := read(result)) is not None]
-        return (centre(values) if len(values) > 1 else values[0]) / unit if values else None
+    def gigabytes(arm: str) -> float | None:
+        peak = setup.figure(arm_figure(arm, "peak_memory_bytes"))
+        return peak and peak / 1e9
 
-    compiles = [result.compile for result in results if result.compile and result.status in FINISHED]
+    compiles = [result.compile for result in setup.results if result.compile and result.status in FINISHED]
     seen = max(compiles, key=lambda c: (c.graph_breaks, c.graphs, c.calls_captured or 0), default=None)
     return selectors_of(setup) | {
-        "accuracy": status,
-        "speedup": figure(lambda result: result.speedup, centre=geometric_mean),
-        "abs_latency": figure(arm_figure("compiled", "step_ms")),
-        "compilation_latency": figure(compile_seconds),
-        "compression_ratio": figure(lambda result: result.compression_ratio),
-        "eager_peak_mem": figure(arm_figure("eager", "peak_memory_bytes"), 1e9),
-        "dynamo_peak_mem": figure(arm_figure("compiled", "peak_memory_bytes"), 1e9),
+        "accuracy": worst_first(setup.results)[0],
+        "speedup": None if setup.failed else setup.speedup,
+        "abs_latency": setup.figure(arm_figure("compiled", "step_ms")),
+        "compilation_latency": setup.figure(compile_seconds),
+        "compression_ratio": setup.figure(lambda result: result.compression_ratio),
+        "eager_peak_mem": gigabytes("eager"),
+        "dynamo_peak_mem": gigabytes("compiled"),
         "calls_captured": seen and seen.calls_captured,
         "unique_graphs": seen and seen.graphs,
         "graph_breaks": seen and seen.graph_breaks,

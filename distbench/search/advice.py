@@ -21,7 +21,7 @@ _PLAN_RESOLUTION = 0.95  # estimates nearer than this say nothing about the orde
 
 
 @dataclass(frozen=True)
-class Entry:
+class Placing:
     settings: Settings
     verdict: str  # winner, tied, slower, or why it is out
     tokens_per_s: float | None
@@ -36,7 +36,7 @@ class Advice:
     measured: bool  # if not, every figure is an estimate
     command: str | None = None  # the winner's
     accuracy: str | None = None  # the winner's
-    ranking: list[Entry] = field(default_factory=list)
+    ranking: list[Placing] = field(default_factory=list)
     would_fit: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -60,7 +60,7 @@ def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
             measured=False, notes=["The hardware lacks a rate, so its plans have no time to rank by."]
         )
     ranking = [
-        Entry(
+        Placing(
             each.settings,
             "winner" if each is best else "tied" if each.rate >= _PLAN_RESOLUTION * best.rate else "slower",
             each.plan.tokens_per_s,
@@ -88,7 +88,7 @@ def from_trials(trials: Sequence[Trial], start: list[str], memory_limit: int | N
         tokens = [arm.tokens_per_s for arm in trial.arms if arm.tokens_per_s]
         times = [arm.step_ms for arm in trial.arms if arm.step_ms]
         ranking.append(
-            Entry(
+            Placing(
                 trial.candidate.settings,
                 verdict,
                 geometric_mean(tokens) if tokens else None,

@@ -9,7 +9,7 @@ from distbench.config.command_line import ConfigFiles, Settings
 from distbench.jobs.local import run_to_log
 from distbench.jobs.points import Point, compose_points, due_points, place_points, stored_result
 from distbench.jobs.sbatch import Slurm, await_job, fit_to_nodes, write_tasks
-from distbench.jobs.summary import outcome
+from distbench.jobs.summary import status_line
 from distbench.jobs.supervise import Interruption
 from distbench.results.record import Result
 from distbench.search.search import Candidate
@@ -40,7 +40,7 @@ class Launcher:
             raise KeyboardInterrupt
         results = [stored_result(point) for point in points]
         for result in results:
-            say(f"    {outcome(result) if result else f'no result; see the logs in {self.root}'}")
+            say(f"    {status_line(result) if result else f'no result; see the logs in {self.root}'}")
         return results
 
     def _point(self, candidate: Candidate, checked: bool) -> Point:

@@ -55,12 +55,12 @@ class Search:
             list(self.map_each(self._all_batches, families))
         else:
             self._climb()
-        ranked = [self._at(position) for position in self._ranked(sorted(self.seen))]
-        if not ranked:
+        planned = [self._at(position) for position in self._best_first(sorted(self.seen))]
+        if not planned:
             raise next(error for _, error in sorted(self.seen.items()) if isinstance(error, BadInput))
         # Settings without an effect, such as resharding when the model is one unit, give the same plan.
         distinct: dict[object, Candidate] = {}
-        for each in filter(None, ranked):
+        for each in filter(None, planned):
             distinct.setdefault((each.plan.peak_memory_bytes, each.plan.step_ms, each.rate), each)
         return list(distinct.values())
 
@@ -74,7 +74,7 @@ class Search:
         found = self.seen[position]
         return found if isinstance(found, Candidate) else None
 
-    def _ranked(self, positions: Iterable[Position]) -> list[Position]:
+    def _best_first(self, positions: Iterable[Position]) -> list[Position]:
         merits = {position: found.merit for position in positions if (found := self._at(position))}
         return sorted(merits, key=merits.__getitem__, reverse=True)
 
@@ -106,7 +106,7 @@ class Search:
         expanded: set[Position] = set()
         while due := [
             position
-            for position in self._ranked(settled.values())[:_BEAM] or [settled[start]]
+            for position in self._best_first(settled.values())[:_BEAM] or [settled[start]]
             if not any(self._alike(position, other) for other in expanded)
         ]:
             expanded.add(due[0])

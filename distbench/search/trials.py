@@ -8,11 +8,11 @@ from statistics import geometric_mean
 import numpy as np
 
 from distbench.results.record import GOOD_STATUSES, Arm, Result
-from distbench.results.stats import LAUNCH_NOISE, disturbance, launch_ratio
+from distbench.results.stats import LAUNCH_NOISE, assumed_noise, launch_ratio
 from distbench.search.search import Candidate
 
 # (candidate, whether to check its accuracy) for each launch; each gives a result, or None if it never ran.
-Launch = Callable[[Sequence[tuple[Candidate, bool]]], list[Result | None]]
+Measure = Callable[[Sequence[tuple[Candidate, bool]]], list[Result | None]]
 _PLAN_ERROR = 0.1  # how far a plan may misjudge the effect of one setting
 _OPTIMISM = 1.0  # in standard deviations
 _MOST_CHECKS = 3
@@ -27,7 +27,7 @@ class Trial:
     def arms(self) -> list[Arm]:
         """The arm that counts, of each launch; none if any launch failed."""
         good = [result for result in self.results if result and result.status in GOOD_STATUSES]
-        arms = [arm for result in good if (arm := result.compiled or result.eager) and arm.step_ms]
+        arms = [arm for result in good if (arm := result.main_arm) and arm.step_ms]
         return arms if len(arms) == len(self.results) else []
 
     @property
@@ -51,8 +51,7 @@ class Trial:
         return "over the limit" if memory_limit and (self.peak_memory_bytes or 0) > memory_limit else None
 
     def ties_with(self, other: "Trial") -> bool:
-        noise = max([LAUNCH_NOISE, *(disturbance(arm.samples_ms) for arm in (*self.arms, *other.arms))])
-        ratio = launch_ratio(self.rates, other.rates, noise)
+        ratio = launch_ratio(self.rates, other.rates, assumed_noise([*self.arms, *other.arms]))
         return ratio.low <= 1 <= ratio.high
 
 
@@ -72,7 +71,7 @@ def most_promising(candidates: Sequence[Candidate], trials: Sequence[Trial], cou
         mean = mean if error is None else mean + gain * (error - mean @ x)
         covariance = covariance - np.outer(gain, x @ covariance)
 
-    def hope(candidate: Candidate) -> float:
+    def upper_bound(candidate: Candidate) -> float:
         x = features[candidate]
         return math.log(candidate.rate) + mean @ x + _OPTIMISM * math.sqrt(x @ covariance @ x)
 
@@ -83,7 +82,7 @@ def most_promising(candidates: Sequence[Candidate], trials: Sequence[Trial], cou
     ]
     chosen: list[Candidate] = []
     while left and len(chosen) < count:
-        chosen.append(max(left, key=hope))
+        chosen.append(max(left, key=upper_bound))
         left.remove(chosen[-1])
         learn(chosen[-1], None)  # so that runs that start together try different things
     return chosen
@@ -91,7 +90,7 @@ def most_promising(candidates: Sequence[Candidate], trials: Sequence[Trial], cou
 
 def run_trials(
     candidates: Sequence[Candidate],
-    launch: Launch,
+    measure: Measure,
     budget_s: float,
     most_runs: int,
     at_a_time: int,
@@ -105,7 +104,7 @@ def run_trials(
         count = min(at_a_time, affordable, max(1, most_runs - 1) - len(trials))
         if not (chosen := most_promising(candidates, trials, count)):
             break
-        results = launch([(candidate, False) for candidate in chosen])
+        results = measure([(candidate, False) for candidate in chosen])
         trials += [Trial(candidate, [result]) for candidate, result in zip(chosen, results, strict=True)]
 
     def order(trial: Trial) -> tuple[bool, float]:
@@ -114,7 +113,7 @@ def run_trials(
     trials.sort(key=order)
     for trial in trials[:_MOST_CHECKS]:
         if not trial.fault(memory_limit):
-            trial.results += launch([(trial.candidate, True)])
+            trial.results += measure([(trial.candidate, True)])
             if not trial.fault(memory_limit):
                 return [trial, *sorted((other for other in trials if other is not trial), key=order)]
     return sorted(trials, key=order)

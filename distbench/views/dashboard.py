@@ -48,7 +48,7 @@ def swept_keys(results: Sequence[str]) -> list[str]:
     """The keys that vary among these results, under the names that wandb has for them."""
     setups = group_launches(find_launches(results))
     asked = {key for setup in setups for key in setup.settings}
-    typed = {key for setup in setups for key in setup.settings if setup.typed(key)}
+    typed = {key for setup in setups for key in setup.settings if key in setup.typed}
     keys = []
     for key in varying_keys(setups):
         if key.startswith("versions.") or key == "nodes":

@@ -8,7 +8,7 @@ from rich.table import Table
 from distbench.common.console import make_console, make_table, plain
 from distbench.common.units import format_size
 from distbench.results.health import diverging_loss, stalled_steps
-from distbench.results.record import GOOD_STATUSES, Accuracy, Arm, Compilation, Result, StepProfile
+from distbench.results.record import GOOD_STATUSES, Accuracy, Arm, Compilation, Result
 
 
 def print_result(result: Result) -> None:
@@ -19,7 +19,7 @@ def print_result(result: Result) -> None:
         table.add_column(name, justify="right")
     if "compiled" in arms:
         table.add_column("compiled against eager")
-    for label, value, show, remark in _rows(result):
+    for label, value, show, remark in _figures(result):
         values = [value(arm) for arm in arms.values()]
         if any(item is not None for item in values):
             cells = ["-" if item is None else show(item) for item in values]
@@ -59,10 +59,10 @@ def describe_run(config: dict[str, Any], parameters: int | None) -> str:
     )
 
 
-Row = tuple[str, Callable[[Arm], Any], Callable[[Any], str], str]
+_Figure = tuple[str, Callable[[Arm], Any], Callable[[Any], str], str]
 
 
-def _rows(result: Result) -> list[Row]:
+def _figures(result: Result) -> list[_Figure]:
     speedup = f"{result.speedup:.2f}x speed-up" if result.speedup else ""
     if result.speedup_ci:
         speedup += " (95%: {:.2f} to {:.2f})".format(*result.speedup_ci)
@@ -70,8 +70,8 @@ def _rows(result: Result) -> list[Row]:
     measured = result.peak and result.peak.source == "measured"
     milliseconds = "{:,.1f} ms".format
 
-    def traced(read: Callable[[StepProfile], Any]) -> Callable[[Arm], Any]:
-        return lambda arm: arm.profile and read(arm.profile)
+    def traced(key: str) -> Callable[[Arm], Any]:
+        return lambda arm: getattr(arm.profile, key, None)
 
     return [
         ("step time (median)", lambda arm: arm.step_ms, milliseconds, speedup),
@@ -85,18 +85,13 @@ def _rows(result: Result) -> list[Row]:
         ("reserved memory", lambda arm: arm.reserved_memory_bytes, format_size, ""),
         ("allocator retries", lambda arm: arm.alloc_retries or None, str, ""),
         ("updates skipped by the scaler", lambda arm: arm.skipped_steps or None, str, ""),
-        ("traced step", traced(lambda step: step.step_ms), milliseconds, ""),
-        ("  forward", traced(lambda step: step.forward_ms), milliseconds, ""),
-        ("  backward", traced(lambda step: step.backward_ms), milliseconds, ""),
-        ("  optimizer", traced(lambda step: step.optimizer_ms), milliseconds, ""),
-        (
-            "  of which exposed communication",
-            traced(lambda step: step.exposed_communication_ms),
-            milliseconds,
-            "",
-        ),
-        ("  communicated", traced(lambda step: step.communicated_bytes), format_size, ""),
-        ("  slowest rank", traced(lambda step: step.slowest_rank), str, ""),
+        ("traced step", traced("step_ms"), milliseconds, ""),
+        ("  forward", traced("forward_ms"), milliseconds, ""),
+        ("  backward", traced("backward_ms"), milliseconds, ""),
+        ("  optimizer", traced("optimizer_ms"), milliseconds, ""),
+        ("  of which exposed communication", traced("exposed_communication_ms"), milliseconds, ""),
+        ("  communicated", traced("communicated_bytes"), format_size, ""),
+        ("  slowest rank", traced("slowest_rank"), str, ""),
     ]
 
 
@@ -135,12 +130,8 @@ def _facts(result: Result) -> list[tuple[str, str]]:
     facts += [("note", note) for note in (*result.notes, *stalls, diverging_loss(result)) if note]
     if error := result.error:
         where = "" if error.rank is None else f"rank {error.rank}, "
-        facts.append(
-            (
-                "error",
-                f"{where}while {error.phase}: {error.message}" if error.phase else where + error.message,
-            )
-        )
+        phase = f"while {error.phase}: " if error.phase else ""
+        facts.append(("error", where + phase + error.message))
     return facts
 
 

@@ -7,7 +7,6 @@ no time from a step, and it can neither hang the job nor cost it the result.
 import json
 import os
 import shlex
-import signal
 import subprocess
 import sys
 import uuid
@@ -18,6 +17,7 @@ from typing import Literal
 
 import psutil
 
+from distbench.common.processes import descendants, kill
 from distbench.common.secrets import redact
 from distbench.errors import first_line
 from distbench.results.record import GOOD_STATUSES, Result, WandbRun
@@ -31,12 +31,8 @@ _HURRIED_LIMIT_S = 18  # torchrun and SLURM send SIGKILL 30 s after SIGTERM
 _FALLBACK_LIMIT_S = 20
 _OFFLINE_LIMIT_S = _ONLINE_LIMIT_S + _FALLBACK_LIMIT_S
 _REPLY = "distbench-wandb: "
-_SENT_VARIABLES = (
-    "WANDB_NAME",
-    "WANDB_NOTES",
-    "WANDB_TAGS",
-    "WANDB_RUN_GROUP",
-)  # the client reads these itself
+# The client reads these itself.
+_SENT_VARIABLES = ("WANDB_NAME", "WANDB_NOTES", "WANDB_TAGS", "WANDB_RUN_GROUP")
 
 
 def log_to_wandb(folder: Path, mode: str, hurry: bool = False) -> WandbRun | None:
@@ -99,15 +95,12 @@ def _in_child(folder: Path, mode: str, run_id: str, limit_s: float) -> WandbRun:
 
 
 def _end_with_descendants(child: subprocess.Popen[str]) -> None:
-    """The client starts a service of its own, which would go on retrying."""
-    if child.poll() is not None:
-        return
-    with suppress(psutil.NoSuchProcess):
-        for process in psutil.Process(child.pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                process.send_signal(signal.SIGKILL)
-    child.kill()
-    child.wait()
+    """Kills the client with the service that it starts, which would go on retrying."""
+    if child.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            kill(descendants(child.pid))
+        child.kill()
+        child.wait()
 
 
 def _log(result: Result, folder: Path, asked: str, run_id: str) -> WandbRun:

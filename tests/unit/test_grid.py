@@ -11,7 +11,7 @@ from distbench import cli
 from distbench.config.compose import choices, load_config
 from distbench.config.grid import named_sweeps
 from distbench.jobs.points import compose_points
-from distbench.jobs.summary import print_ranking
+from distbench.jobs.summary import print_summary
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_the_table_ranks_good_runs_and_scales_only_like_with_like(tmp_path, caps
     store(points[2], 900, "OOM")
     store(points[3], 70)
     store(points[4], 120, threads=2)
-    assert not print_ranking(points, tmp_path)
+    assert not print_summary(points, tmp_path)
     output = capsys.readouterr().out
     assert [" ".join(row) for row in table_rows(output)] == [
         "1 seed=0 nproc=2 pass 2 150.0 10.0 75%",
@@ -121,7 +121,7 @@ def test_repeats_give_their_median(tmp_path, capsys):
     for point, rate in zip(points, (100, 400, 110), strict=False):
         store(point, rate)
     store(points[3], 900, "invalid")
-    print_ranking(points, tmp_path)
+    print_summary(points, tmp_path)
     assert "1 model=toy 3 pass, 1 invalid 1 110.0 10.0" in " ".join(capsys.readouterr().out.split())
 
 

@@ -10,7 +10,7 @@ from launches import run_together
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
 from distbench.guard.job import Job, first_record
-from distbench.guard.verdict import Evidence, judge
+from distbench.guard.verdict import Evidence, diagnose
 from distbench.results.owner import STALE_S
 from distbench.results.record import Arm
 from distbench.results.store import claim_folder, load_result, save_result
@@ -62,5 +62,5 @@ def test_a_hang_of_one_rank_in_backward_points_to_unused_parameters(waits_in, bl
     evidence = Evidence(2, joined={0, 1}, overdue="no progress for 4 s")
     for rank, function in enumerate((waits_in, "all_gather")):
         evidence.answers[rank] = {"in_torch": True, "stack": f'File "torch/a.py", line 1, in {function}\n'}
-    status, failure = judge(evidence)
+    status, failure = diagnose(evidence)
     assert (status, "parallel.find_unused_parameters=true" in failure.message) == ("timeout", blamed)

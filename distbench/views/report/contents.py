@@ -47,7 +47,7 @@ class Contents:
 
     @property
     def headline(self) -> str:
-        statuses = Counter[str](launch.result.status for setup in self.labels for launch in setup.launches)
+        statuses = Counter[str](result.status for setup in self.labels for result in setup.results)
         total = statuses.total()
         failed = total - sum(statuses[status] for status in GOOD_STATUSES)
         counts = ((statuses["pass"], "passed"), (statuses["unchecked"], "unchecked"), (failed, "failed"))
@@ -124,7 +124,7 @@ def table_columns(contents: Contents) -> list[Column]:
     setups = list(contents.labels)
 
     def medians(read: Callable[..., Any]) -> list[Any]:
-        return [None if setup.failed else setup.median(read) for setup in setups]
+        return [setup.figure(read) for setup in setups]
 
     def of_arms(title: str, key: str, text: Callable[[Any], str], brief: bool = False) -> list[Column]:
         return [

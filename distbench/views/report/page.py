@@ -88,7 +88,7 @@ def _chart_data(contents: Contents, workloads: dict[Any, int]) -> dict[str, Any]
                 "setup": places[curve[0][1].setup],
                 "arm": curve[0][1].arm,
                 "unit": curve[0][0].unit,
-                "ranks": [contest.ranks for contest, _ in curve],
+                "ranks": [contest.world_size for contest, _ in curve],
                 "rates": [entry.rate for _, entry in curve],
             }
             for curve in scaling_curves(contents.contests)

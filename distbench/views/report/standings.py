@@ -6,8 +6,16 @@ from dataclasses import dataclass
 
 from distbench.config.keys import Role
 from distbench.results.record import Result
-from distbench.results.setups import RANK_COUNTS, Facts, Setup, arm_figure, label_setups, telling_digests
-from distbench.results.stats import LAUNCH_NOISE, disturbance, launch_ratio
+from distbench.results.setups import (
+    ARMS,
+    RANK_COUNTS,
+    Facts,
+    Setup,
+    arm_figure,
+    label_setups,
+    telling_digests,
+)
+from distbench.results.stats import assumed_noise, launch_ratio
 
 
 @dataclass(eq=False)
@@ -44,13 +52,14 @@ class Contest:
     """One workload on one number of ranks."""
 
     workload: str
-    ranks: int | None
+    world_size: int | None
     unit: str
     entries: list[Entry]  # the fastest first
 
     @property
     def title(self) -> str:
-        return f"{self.workload}, {self.ranks} rank{'s' * (self.ranks != 1)}" if self.ranks else self.workload
+        size = self.world_size
+        return f"{self.workload}, {size} rank{'s' * (size != 1)}" if size else self.workload
 
     @property
     def leanest(self) -> Entry | None:
@@ -63,13 +72,10 @@ class Contest:
         twin = next((entry for entry in rest if entry.setup is winner.setup), None)
         margins = []
         if rival:
-            launches = (getattr(r, e.arm) for e in (winner, rival) for r in e.setup.good)
-            noise = max([LAUNCH_NOISE, *(disturbance(arm.samples_ms) for arm in launches if arm)])
+            noise = assumed_noise(getattr(r, e.arm) for e in (winner, rival) for r in e.setup.good)
             ratio = launch_ratio(rival.rates, winner.rates, noise)
             ahead = winner.rate / rival.rate
-            margins.append(
-                Margin(rival, ahead, [ahead * end / ratio.value for end in (ratio.low, ratio.high)])
-            )
+            margins.append(Margin(rival, ahead, [ahead * x / ratio.value for x in (ratio.low, ratio.high)]))
         if twin:
             lead, interval = winner.setup.speedup, winner.setup.speedup_interval
             if lead and winner.arm == "eager":
@@ -110,18 +116,18 @@ def hold_contests(labels: dict[Setup, str], workloads: dict[Setup, str]) -> list
     }
     contests: dict[tuple, Contest] = {}
     for setup in timed:
-        workload, ranks = workloads[setup], setup.settings.get("world_size")
+        workload, size = workloads[setup], setup.settings.get("world_size")
         counted = "sequences" if workload in without_tokens else "tokens"
-        for arm in ("eager", "compiled"):
+        for arm in ARMS:
             read = arm_figure(arm, f"{counted}_per_s")
             if rate := setup.median(read):
                 memory = setup.median(arm_figure(arm, "peak_memory_bytes"))
-                contest = contests.setdefault((workload, ranks), Contest(workload, ranks, f"{counted}/s", []))
+                contest = contests.setdefault((workload, size), Contest(workload, size, f"{counted}/s", []))
                 contest.entries.append(Entry(setup, labels[setup], arm, setup.values(read), rate, memory))
     for contest in contests.values():
         contest.entries.sort(key=lambda entry: (-entry.rate, entry.memory or 0))
         mark_best_trade_offs(contest.entries)
-    return sorted(contests.values(), key=lambda contest: (contest.workload, -(contest.ranks or 0)))
+    return sorted(contests.values(), key=lambda contest: (contest.workload, -(contest.world_size or 0)))
 
 
 def _has_rate(result: Result) -> bool:
@@ -146,12 +152,12 @@ def scaling_curves(contests: Sequence[Contest]) -> list[list[tuple[Contest, Entr
     """Entries that differ only in their number of ranks, the fewest first."""
     curves: dict[tuple, dict[int, tuple[Contest, Entry]]] = defaultdict(dict)
     for contest in contests:
-        for entry in contest.entries if contest.ranks else ():
+        for entry in contest.entries if contest.world_size else ():
             # torchrun itself sets threads and variables by the number of ranks.
             same = frozenset(
                 item
                 for item in entry.setup.facts.items()
                 if item[0] not in (*RANK_COUNTS, "threads") and not item[0].startswith("variables.")
             )
-            curves[contest.workload, same, entry.arm].setdefault(contest.ranks or 0, (contest, entry))
+            curves[contest.workload, same, entry.arm].setdefault(contest.world_size or 0, (contest, entry))
     return [[curve[ranks] for ranks in sorted(curve)] for curve in curves.values() if len(curve) > 1]
