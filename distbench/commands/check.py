@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distbench.common.console import one_line, print_lines
-from distbench.config.command_line import Parser, percentage
+from distbench.config.command_line import Parser
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
 from distbench.gates.expectations import EXIT_CODES, IMPROVED, UNLISTED, check
 from distbench.gates.expected import Expected, blank_expected, read_expected
@@ -30,13 +30,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     parser.add_argument("--expected", required=True, metavar="FILE.csv")
     parser.add_argument("--update", action="store_true", help="record the results in the file, or create it")
-    parser.add_argument(
-        "--tolerance",
-        type=percentage,
-        default=0.05,
-        metavar="PERCENT",
-        help="how far a speed-up may fall short (default: 5)",
-    )
+    parser.add_percentage("--tolerance", 0.05, "how far a speed-up may fall short")
     return parser.parse_intermixed_args(arguments)
 
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 
 from distbench.common.console import print_lines
-from distbench.config.command_line import Parser, percentage
+from distbench.config.command_line import Parser
 from distbench.gates.findings import Rules
 from distbench.gates.listing import as_json, as_lines
 from distbench.gates.verdicts import compare, exit_code
@@ -22,21 +22,12 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser.add_argument("base", metavar="BASE", help="a run folder, a sweep folder or a result.json")
     parser.add_argument("new", metavar="NEW", help="likewise")
     parser.add_argument("--json", action="store_true", help="print JSON and no text")
-    for flag, default, summary in (
-        ("--tolerance", Rules.speed_tolerance, "the change in speed that counts as none"),
-        ("--memory-tolerance", Rules.memory_tolerance, "likewise for peak memory"),
-        ("--compile-tolerance", Rules.compile_tolerance, "likewise for compile time"),
-        ("--noise", Rules.noise, "how much launches differ, where there are no repeats to show it"),
-    ):
-        text = f"{summary} (default: {100 * default:g})"
-        parser.add_argument(flag, type=percentage, default=default, metavar="PERCENT", help=text)
-    parser.add_argument(
-        "--across",
-        action="append",
-        default=[],
-        metavar="KEY,...",
-        help="judge pairs that differ in these keys",
-    )
+    parser.add_percentage("--tolerance", Rules.speed_tolerance, "the change in speed that counts as none")
+    parser.add_percentage("--memory-tolerance", Rules.memory_tolerance, "likewise for peak memory")
+    parser.add_percentage("--compile-tolerance", Rules.compile_tolerance, "likewise for compile time")
+    noise = "how much launches differ, where there are no repeats to show it"
+    parser.add_percentage("--noise", Rules.noise, noise)
+    parser.add_list("--across", "KEY,...", "judge pairs that differ in these keys")
     return parser.parse_args(arguments)
 
 

@@ -27,9 +27,7 @@ def parse(arguments: Sequence[str]) -> tuple[Sweep, Slurm, bool]:
     parser = keys_parser("submit", "nodes=N [gpus_per_node=G] [KEY=VALUE ...] [--dry-run]", _DESCRIPTION)
     parser.add_argument("--retry", "--retry-failed", action="store_true", help="run failed points again too")
     parser.add_argument("--dry-run", action="store_true", help="check, and print the script and the command")
-    parser.add_argument(
-        "--sbatch", action="append", default=[], metavar="OPTION", help="as in --sbatch=--nice"
-    )
+    parser.add_list("--sbatch", "OPTION", "as in --sbatch=--nice")
     options, settings, files = parser.parse_keys(arguments)
     slurm = Slurm({key: settings.pop(key) for key in SLURM_KEYS if key in settings}, options.sbatch)
     repeats = take_repeats(settings)

@@ -29,7 +29,7 @@ Any of those keys that you set stays as it is; KEY=A,B limits the search to thos
 def parse(arguments: Sequence[str]) -> tuple[Request, Choices, Limits, Slurm | None, bool]:
     parser = keys_parser("tune", "[KEY=VALUE ...] [memory_limit=SIZE] [--json]", _DESCRIPTION)
     parser.add_argument("--json", action="store_true", help="print the ranking as JSON")
-    parser.add_argument("--sbatch", action="append", default=[], metavar="OPTION", help="as for submit")
+    parser.add_list("--sbatch", "OPTION", "as for submit")
     options, settings, files = parser.parse_keys(arguments)
     limits = _take_limits(settings)
     typed = take_choices(settings, files.directory)

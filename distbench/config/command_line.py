@@ -43,6 +43,14 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message}; see {self._see}")
 
+    def add_percentage(self, flag: str, default: float, summary: str) -> None:
+        text = f"{summary} (default: {100 * default:g})"
+        self.add_argument(flag, type=_percentage, default=default, metavar="PERCENT", help=text)
+
+    def add_list(self, flag: str, metavar: str, summary: str) -> None:
+        """Adds an option that may be given several times."""
+        self.add_argument(flag, action="append", default=[], metavar=metavar, help=summary)
+
     def parse_keys(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Settings, ConfigFiles]:
         """Parses a command line of `keys_parser` into its options, its settings and its files."""
         options = self.parse_intermixed_args(arguments)
@@ -62,7 +70,7 @@ def keys_parser(command: str, usage: str, description: str, **more: Any) -> Pars
     return parser
 
 
-def percentage(text: str) -> float:
+def _percentage(text: str) -> float:
     """`5` or `5%` as 0.05."""
     value = float(text.removesuffix("%"))
     if not 0 <= value < 100:

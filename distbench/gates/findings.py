@@ -1,12 +1,11 @@
 """The verdicts, and how a figure that is noisy from launch to launch earns one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from statistics import median
 from typing import Any
 
-from distbench.results.record import Result
-from distbench.results.setups import Setup
+from distbench.results.setups import Read, Setup
 from distbench.results.stats import LAUNCH_NOISE, launch_ratio, launches_needed
 
 IMPROVED, UNCHANGED, REGRESSED = "improved", "unchanged", "regressed"
@@ -61,12 +60,7 @@ def side_of(cost: float, tolerance: float) -> str:
 
 
 def judge_launches(
-    blank: Finding,
-    base: Setup,
-    new: Setup,
-    read: Callable[[Result], float | None],
-    tolerance: float,
-    noise: float,
+    blank: Finding, base: Setup, new: Setup, read: Read, tolerance: float, noise: float
 ) -> Finding | None:
     """Fills `blank` in. `noise` stands in where there are too few launches to measure it."""
     before, after = ([value for value in setup.values(read) if value > 0] for setup in (base, new))

@@ -1,6 +1,6 @@
 """Judges the loss. The accuracy check holds a run against the same libraries, so only BASE can show this."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
@@ -10,7 +10,7 @@ from distbench.gates.findings import INCONCLUSIVE, NOT_COMPARABLE, REGRESSED, UN
 from distbench.gates.work import changed_facts, changed_settings
 from distbench.results.health import diverging_loss, last_third, timed_losses
 from distbench.results.record import Result
-from distbench.results.setups import ARMS, Setup
+from distbench.results.setups import ARMS, Read, Setup
 
 # Shares of BASE's loss. Rounding and dropout move it far less.
 _TIMED_MARGIN = 0.10
@@ -45,7 +45,7 @@ def _departures(base: Setup, new: Setup) -> Iterator[Finding]:
     redrawn = not new.settings.get("model.pretrained") and bool(
         _outlier(starts, new.values(_start), _TIMED_MARGIN, scale)
     )
-    figures: list[tuple[str, Callable[[Result], float | None], float]] = [
+    figures: list[tuple[str, Read, float]] = [
         *((f"{arm} loss", partial(_end, arm), _TIMED_MARGIN) for arm in ARMS),
         ("last loss", lambda result: result.quality.last_loss, _LAST_MARGIN),
     ]

@@ -1,9 +1,8 @@
 """Finds, for each setup of BASE, the setup of NEW that asked for the same."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from distbench.config.keys import Role, is_among
 from distbench.gates.work import HARDWARE, is_chosen
@@ -59,48 +58,46 @@ def _pair_one_model(base: list[Setup], new: list[Setup], across: Sequence[str]) 
         {key for key in keys if is_among(key, (*Role.HARMLESS.keys, *across))},
     ]
     pairs: list[Pair] = []
-    match = partial(_match, facts=facts, accept=partial(_asked_alike, across=across), pairs=pairs)
     alone = base
     for ignored in (*same_request, environment, set(Role.RESOLVED_LATE.keys), one_sided):
         keys -= ignored
-        alone, new = match(alone, new, sorted(keys))
+        found, alone, new = _match(alone, new, sorted(keys), facts, across)
+        pairs += found
     # NEW may hold a point both as BASE has it and upgraded. The first must not take BASE from the second.
     keys = base_keys | new_keys
     for ignored in same_request:
         keys -= ignored
-        _, new = match(base, new, sorted(keys))
+        found, _, new = _match(base, new, sorted(keys), facts, across)
+        pairs += found
     return [*pairs, *(Pair(setup, None) for setup in alone), *(Pair(None, setup) for setup in new)]
 
 
 def _match(
-    base: list[Setup],
-    new: list[Setup],
-    keys: list[str],
-    facts: dict[Setup, Facts],
-    accept: Callable[[Setup, Setup], bool],
-    pairs: list[Pair],
-) -> tuple[list[Setup], list[Setup]]:
-    """Adds the pairs that agree on `keys`, and returns the setups that are left."""
+    base: list[Setup], new: list[Setup], keys: list[str], facts: dict[Setup, Facts], across: Sequence[str]
+) -> tuple[list[Pair], list[Setup], list[Setup]]:
+    """Returns the pairs that agree on `keys`, and the setups of each side that are left."""
     buckets: dict[tuple, list[Setup]] = defaultdict(list)
     for setup in reversed(base if new else []):
         buckets[tuple(facts[setup].get(key, ABSENT) for key in keys)].append(setup)
-    paired, unpaired = set(), []
+    pairs, unpaired = [], []
     refused: set[tuple] = set()
     for setup in new:
         values = tuple(facts[setup].get(key, ABSENT) for key in keys)
         # What a bucket has refused once it will refuse again, and asking it each time would be quadratic.
         asked = (values, *((setup.settings.get(key), key in setup.typed) for key in Role.RESOLVED_LATE.keys))
         bucket = [] if asked in refused else buckets.get(values, [])
-        index = next((i for i in reversed(range(len(bucket))) if accept(bucket[i], setup)), None)
+        index = next(
+            (i for i in reversed(range(len(bucket))) if _asked_alike(bucket[i], setup, across)), None
+        )
         if index is None:
             refused.add(asked)
             unpaired.append(setup)
             continue
         # The last one stays, so that every variant in NEW is judged against it.
         partner = bucket.pop(index) if len(bucket) > 1 else bucket[0]
-        paired.add(partner)
         pairs.append(Pair(partner, setup))
-    return [setup for setup in base if setup not in paired], unpaired
+    paired = {pair.base for pair in pairs}
+    return pairs, [setup for setup in base if setup not in paired], unpaired
 
 
 def _asked_alike(base: Setup, new: Setup, across: Sequence[str]) -> bool:

@@ -16,7 +16,7 @@ from distbench.gates.findings import (
     judge_launches,
     side_of,
 )
-from distbench.gates.work import changed_settings
+from distbench.gates.work import HARDWARE, changed_settings
 from distbench.results.health import stalled_steps
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup, arm_figure
@@ -58,16 +58,11 @@ def _step(base: Setup, new: Setup, arm: str, tolerance: float, noise: float) -> 
         return judge_launches(blank, base, new, arm_figure(arm, _RATES[unit]), tolerance, noise)
     blank = Finding("speed", f"{arm} median step", "", unit="ms")
     typical = judge_launches(blank, base, new, arm_figure(arm, "step_ms"), tolerance, noise)
-    # The fastest of more steps is faster, so only equal numbers of them compare.
-    counts = {len(figures.samples_ms) if figures else 0 for figures in arms}
-    if (
-        not typical
-        or typical.change is None
-        or typical.verdict == UNCHANGED
-        or len(counts) > 1
-        or 0 in counts
-    ):
+    if not typical or typical.change is None or typical.verdict == UNCHANGED:
         return typical
+    counts = _step_counts(base, new, arm)
+    if len(counts) > 1 or 0 in counts:
+        return typical  # the fastest of more steps is faster, so only equal numbers of them compare
 
     rates = _machine_rates(base, new)
     drift = rates[0] / rates[1] if rates else 1.0  # how much longer the machine took under NEW
@@ -98,10 +93,13 @@ def _step(base: Setup, new: Setup, arm: str, tolerance: float, noise: float) -> 
     return replace(steady, note=f"it decides because the median step is too noisy{scaled}")
 
 
+def _step_counts(base: Setup, new: Setup, arm: str) -> set[int]:
+    return {len(getattr(getattr(result, arm), "samples_ms", ())) for result in (*base.good, *new.good)}
+
+
 def _slow_steps(base: Setup, new: Setup, arm: str, typical: Finding, tolerance: float) -> Iterator[Finding]:
     """The median ignores up to half of the steps, which a job pays for all the same. The mean shows them."""
-    timed = [getattr(result, arm) for result in (*base.good, *new.good)]
-    counts = {len(figures.samples_ms) if figures else 0 for figures in timed}
+    counts = _step_counts(base, new, arm)
     if min(counts) < 3:
         return
     rate = _RATES.get(str(typical.unit))
@@ -123,13 +121,10 @@ def _slow_steps(base: Setup, new: Setup, arm: str, typical: Finding, tolerance: 
     # The middle launch must show it, so that a disturbed launch or two raise no alarm.
     slower = (before / after if rate else after / before) > 1 + max(_LEAST_MEAN_CHANGE, tolerance)
     stalls = sorted(filter(None, (stalled_steps(getattr(result, arm)) for result in new.good)))
-    note = (
-        f"in {len(stalls)} of NEW's {len(new.good)} launch(es), steps stalled: {stalls[-1]}"
-        if stalls
-        else None
-    )
     if not slower and not stalls:
         return
+    share = f"{len(stalls)} of NEW's {len(new.good)}"
+    note = f"in {share} launch(es), steps stalled: {stalls[-1]}" if stalls else None
 
     # One step of a launch may be chance, so without repeats the noise is what the slowest one adds.
     noise = max(unevenness(result, 0) / unevenness(result, 1) - 1 for result in (*base.good, *new.good))
@@ -149,18 +144,18 @@ def _slow_steps(base: Setup, new: Setup, arm: str, typical: Finding, tolerance: 
 
 def _machine_rates(base: Setup, new: Setup) -> tuple[float, float] | None:
     """On a CPU each launch measures a bare matrix product, which shows how fast the machine was just then."""
-    peaks = [[result.peak for result in setup.good] for setup in (base, new)]
-    if not all(
-        peak and peak.source == "measured" and peak.flops_per_s > 0 for side in peaks for peak in side
-    ):
-        return None
     # Other ranks or another precision have another rate on the same idle machine.
-    if any(
-        base.facts.get(key) != new.facts.get(key) for key in ("world_size", "precision", "devices", "threads")
-    ):
+    if any(base.facts.get(key) != new.facts.get(key) for key in ("world_size", "precision", *HARDWARE)):
         return None
-    before, after = (geometric_mean(peak.flops_per_s for peak in side if peak) for side in peaks)
-    return before, after
+    before, after = base.values(_measured_rate), new.values(_measured_rate)
+    if len(before + after) < len(base.good + new.good):
+        return None
+    return geometric_mean(before), geometric_mean(after)
+
+
+def _measured_rate(result: Result) -> float | None:
+    peak = result.peak
+    return peak.flops_per_s if peak and peak.source == "measured" and peak.flops_per_s > 0 else None
 
 
 def _lost_speedup(base: Setup, new: Setup, rules: Rules) -> Iterator[Finding]:

@@ -20,7 +20,7 @@ from distbench.config.command_line import ConfigFiles
 from distbench.config.keys import what_is_measured
 from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.jobs.points import Point, counter, due_points, is_due, refusal, stored_result
+from distbench.jobs.points import Point, counting, due_points, is_due, refusal, stored_result
 
 _IMPORT_ALLOWANCE_S = 120
 _CPU_RANKS = 2  # the fewest that shard; more would only divide the same memory bandwidth
@@ -62,9 +62,8 @@ class Checker:
 
     def check(self, points: Sequence[Point], retry: bool, here: bool) -> list[Point]:
         """Returns the points that are due. Refuses one that cannot work, on this machine if `here`."""
-        due = due_points(points, retry)
-        seen, count = set(), counter("checking", len(due))
-        for point in due:
+        due, seen = due_points(points, retry), set()
+        for point in counting("checking", due):
             # No seed can make a point fail to load, so points that differ only in it are checked once.
             shape = repr([what_is_measured(asdict(point.config)) | {"seed": 0}, point.nproc, point.nodes])
             try:
@@ -73,7 +72,6 @@ class Checker:
             except BadInput as error:
                 raise refusal(point.varied, error) from None
             seen.add(shape)
-            count()
         self._warn_of_changed_files(points, retry)
         return due
 

@@ -5,10 +5,11 @@ import json
 import os
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from distbench.common.console import say
 from distbench.common.secrets import redact
@@ -26,6 +27,7 @@ MAX_PROCESSES_A_NODE = 1024
 _MOST_NAME_CHARACTERS = 100
 _DIGEST_CHARACTERS = 10
 _PROGRESS_GAP_S = 5
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,8 @@ def compose_points(grid: Sequence[Settings], files: ConfigFiles) -> list[Point]:
     varying = {key for key in set().union(*grid) if len({settings.get(key) for settings in grid}) > 1}
     absolute = files.directory and str(Path(files.directory).expanduser().absolute())
     options = replace(files, directory=absolute).as_options()
-    points, count = [], counter("reading", len(grid))
-    for settings in grid:
+    points = []
+    for settings in counting("reading", grid):
         varied = {key: text for key, text in settings.items() if key in varying}
         overrides = as_words({key: text for key, text in settings.items() if key not in Role.LAUNCH.keys})
         nproc = (
@@ -111,7 +113,6 @@ def compose_points(grid: Sequence[Settings], files: ConfigFiles) -> list[Point]:
         except BadInput as error:
             raise refusal(varied, error) from None
         points.append(Point(config, [*options, *overrides], nproc, nodes, varied))
-        count()
     return points
 
 
@@ -119,17 +120,14 @@ def refusal(varied: Settings, problem: object) -> BadInput:
     return BadInput(f"at {' '.join(as_words(varied))}: {problem}" if varied else str(problem))
 
 
-def counter(doing: str, total: int) -> Callable[[], None]:
-    done, said = 0, time.monotonic()
-
-    def count() -> None:
-        nonlocal done, said
-        done += 1
-        if done < total and time.monotonic() - said > _PROGRESS_GAP_S:
+def counting(doing: str, points: Sequence[_T]) -> Iterator[_T]:
+    """Yields each point, and says every few seconds how many are done."""
+    said = time.monotonic()
+    for done, point in enumerate(points):
+        if time.monotonic() - said > _PROGRESS_GAP_S:
             said = time.monotonic()
-            say(f"{doing} point {done}/{total}")
-
-    return count
+            say(f"{doing} point {done}/{len(points)}")
+        yield point
 
 
 def output_folder(config: Config, name: str) -> Path:

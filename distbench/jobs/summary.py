@@ -16,7 +16,7 @@ from distbench.results.record import GOOD_STATUSES, Result
 _MOST_REASON_CHARACTERS = 200
 
 
-@dataclass
+@dataclass(eq=False)
 class PointResults:
     """One point with its repeats. Only good runs give figures: a failed one's are partial or untrue."""
 
@@ -66,19 +66,17 @@ def _fastest_first(points: Sequence[Point]) -> list[PointResults]:
 
 def scaling_efficiencies(rows: Sequence[PointResults]) -> list[float | None]:
     """Throughput a rank, over that of the smallest world size that ran the same thing on the same devices."""
-    rates = [row.of_arm("sequences_per_s") for row in rows]
-    series: dict[str, list[tuple[int, float, int]]] = {}
-    for index, (row, rate) in enumerate(zip(rows, rates, strict=True)):
-        if rate and (size := row.good[0].environment.get("world_size")):
-            series.setdefault(_series(row), []).append((size, rate / size, index))
-    efficiencies: list[float | None] = [None] * len(rows)
+    series: dict[str, list[tuple[int, float, PointResults]]] = {}
+    for row in rows:
+        if (rate := row.of_arm("sequences_per_s")) and (size := row.good[0].environment.get("world_size")):
+            series.setdefault(_series(row), []).append((size, rate / size, row))
+    efficiencies: dict[PointResults, float] = {}
     for members in series.values():
         smallest = min(size for size, _, _ in members)
         if any(size > smallest for size, _, _ in members):
             base = max(rate for size, rate, _ in members if size == smallest)
-            for _, rate, index in members:
-                efficiencies[index] = rate / base
-    return efficiencies
+            efficiencies |= {row: rate / base for _, rate, row in members}
+    return [efficiencies.get(row) for row in rows]
 
 
 def _series(row: PointResults) -> str:

@@ -15,6 +15,7 @@ from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.stats import launch_interval
 
 Facts = dict[str, Any]  # dotted keys, and values that can be hashed
+Read = Callable[[Result], float | None]  # takes one figure from a result
 
 ARMS = ("eager", "compiled")
 ABSENT = "(absent)"
@@ -113,14 +114,14 @@ class Setup:
             return launch_interval(self.values(lambda result: result.speedup))
         return timed[0].speedup_ci if timed else None
 
-    def values(self, read: Callable[[Result], float | None]) -> list[float]:
+    def values(self, read: Read) -> list[float]:
         return [value for result in self.good if (value := read(result)) is not None]
 
-    def median(self, read: Callable[[Result], float | None]) -> float | None:
+    def median(self, read: Read) -> float | None:
         values = self.values(read)
         return median(values) if values else None
 
-    def figure(self, read: Callable[[Result], float | None]) -> float | None:
+    def figure(self, read: Read) -> float | None:
         """The median, unless a launch failed."""
         return None if self.failed else self.median(read)
 

@@ -5,7 +5,6 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from statistics import geometric_mean
 
 from rich.table import Table
 
@@ -59,18 +58,13 @@ def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
         return Advice(
             measured=False, notes=["The hardware lacks a rate, so its plans have no time to rank by."]
         )
-    ranking = [
-        Placing(
-            each.settings,
-            "winner" if each is best else "tied" if each.rate >= _PLAN_RESOLUTION * best.rate else "slower",
-            each.plan.tokens_per_s,
-            each.plan.step_ms,
-            each.plan.peak_memory_bytes,
-            0,
-            shlex.join([*start, *as_words(each.settings)]),
-        )
-        for each in [best, *(other for other in candidates if other is not best)][:_SHOWN_PLANS]
-    ]
+    ranking = []
+    for each in [best, *(other for other in candidates if other is not best)][:_SHOWN_PLANS]:
+        tied = each.rate >= _PLAN_RESOLUTION * best.rate
+        verdict = "winner" if each is best else "tied" if tied else "slower"
+        figures = each.plan.tokens_per_s, each.plan.step_ms, each.plan.peak_memory_bytes
+        command = shlex.join([*start, *as_words(each.settings)])
+        ranking.append(Placing(each.settings, verdict, *figures, 0, command))
     note = (
         f"Ranked from the plan alone, for {best.plan.world_size} x {best.plan.hardware['name']}: "
         "every figure is an estimate, nothing was measured, and accuracy is unchecked. "
@@ -85,27 +79,13 @@ def from_trials(trials: Sequence[Trial], start: list[str], memory_limit: int | N
     ranking = []
     for trial in trials:
         verdict = trial.fault(memory_limit) or _verdict(trial, trials[0] if won else None)
-        tokens = [arm.tokens_per_s for arm in trial.arms if arm.tokens_per_s]
-        times = [arm.step_ms for arm in trial.arms if arm.step_ms]
-        ranking.append(
-            Placing(
-                trial.candidate.settings,
-                verdict,
-                geometric_mean(tokens) if tokens else None,
-                geometric_mean(times) if times else None,
-                trial.peak_memory_bytes,
-                len(trial.results),
-                shlex.join([*start, *as_words(trial.candidate.settings)]),
-            )
-        )
-    notes = [
-        "Speeds are measured, of the compiled arm if there is one. Memory is the larger arm's.",
-        *(
-            ["Tied candidates are within the noise between launches."]
-            * any(e.verdict == "tied" for e in ranking)
-        ),
-        f"The runs are in {root}",
-    ]
+        figures = trial.mean("tokens_per_s"), trial.mean("step_ms"), trial.peak_memory_bytes
+        command = shlex.join([*start, *as_words(trial.candidate.settings)])
+        ranking.append(Placing(trial.candidate.settings, verdict, *figures, len(trial.results), command))
+    notes = ["Speeds are measured, of the compiled arm if there is one. Memory is the larger arm's."]
+    if any(placing.verdict == "tied" for placing in ranking):
+        notes.append("Tied candidates are within the noise between launches.")
+    notes.append(f"The runs are in {root}")
     if not (won and check):
         return Advice(True, ranking=ranking, notes=["No candidate ran within the limits and passed.", *notes])
     notes += check.accuracy.notes if check.accuracy and check.verdict != "pass" else []
@@ -136,17 +116,17 @@ def print_advice(advice: Advice, as_json: bool) -> None:
 
 
 def _table(advice: Advice) -> Table:
-    entries, label = advice.ranking, "" if advice.measured else "estimated "
-    keys = dict.fromkeys(key for entry in entries for key in entry.settings)
-    differing = [key for key in keys if len({entry.settings.get(key) for entry in entries}) > 1] or list(keys)
+    placings, label = advice.ranking, "" if advice.measured else "estimated "
+    keys = dict.fromkeys(key for each in placings for key in each.settings)
+    differing = [key for key in keys if len({each.settings.get(key) for each in placings}) > 1] or list(keys)
     table = make_table()
     table.add_column("", no_wrap=True)
     table.add_column("settings that differ", overflow="fold")
     for name in ("tokens/s", "step ms", "peak memory"):
         table.add_column(label + name, justify="right", width=11)
-    for entry in entries:
-        shown = as_words({key: entry.settings[key] for key in differing if key in entry.settings})
-        numbers = [f"{value:,.1f}" if value else "-" for value in (entry.tokens_per_s, entry.step_ms)]
-        memory = format_size(entry.peak_memory_bytes) if entry.peak_memory_bytes else "-"
-        table.add_row(entry.verdict, plain(redact(" ".join(shown))), *numbers, memory)
+    for each in placings:
+        shown = as_words({key: each.settings[key] for key in differing if key in each.settings})
+        numbers = [f"{value:,.1f}" if value else "-" for value in (each.tokens_per_s, each.step_ms)]
+        memory = format_size(each.peak_memory_bytes) if each.peak_memory_bytes else "-"
+        table.add_row(each.verdict, plain(redact(" ".join(shown))), *numbers, memory)
     return table

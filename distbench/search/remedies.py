@@ -1,12 +1,11 @@
 """When nothing fits: the single changes that would, each confirmed by a plan."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 from distbench.common.units import format_size
 from distbench.config.command_line import Settings, as_words
+from distbench.config.schema import SHARDED
 from distbench.errors import BadInput
-from distbench.results.plan import Plan
 from distbench.search.planner import Planner
 from distbench.search.search import Candidate
 
@@ -24,16 +23,15 @@ _FRUGAL = {
 def find_remedies(leanest: Candidate, planner: Planner, global_batch: int | None) -> list[str]:
     config, base = leanest.plan.config, leanest.settings
 
-    def plans(changes: Iterable[Settings]) -> Iterator[tuple[Settings, Plan]]:
-        for change in changes:
-            settings = base | change
-            with suppress(BadInput):
-                world_size = int(settings.pop("world_size", planner.world_size))
-                yield change, planner.plan(settings, world_size)
-
     def first_that_fits(changes: Iterable[Settings]) -> Iterator[str]:
         last = None
-        for change, plan in plans(changes):
+        for change in changes:
+            settings = base | change
+            world_size = int(settings.pop("world_size", planner.world_size))
+            try:
+                plan = planner.plan(settings, world_size)
+            except BadInput:
+                continue
             if plan.fits:
                 yield f"{' '.join(as_words(change))}: {format_size(plan.peak_memory_bytes)}"
             if plan.fits or (last and plan.peak_memory_bytes > (1 - _LEAST_SAVING) * last):
@@ -43,7 +41,7 @@ def find_remedies(leanest: Candidate, planner: Planner, global_batch: int | None
     # These differ from the leanest candidate only where the user has pinned a key.
     pinned = {key: text for key, text in _FRUGAL.items() if base.get(key, text) != text}
     worlds = [size for power in range(1, 13) if (size := planner.world_size << power) <= _MOST_RANKS]
-    sharded = {} if base.get("parallel") in ("fsdp", "hsdp", "fsdp1") else {"parallel": "fsdp"}
+    sharded = {} if base.get("parallel") in SHARDED else {"parallel": "fsdp"}
     lengths = [length for power in range(1, 24) if (length := config["seq_len"] >> power) >= _LEAST_LENGTH]
     ladders: list[list[Settings]] = [
         *([{key: text}] for key, text in pinned.items()),

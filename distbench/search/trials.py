@@ -42,7 +42,11 @@ class Trial:
 
     @property
     def rate(self) -> float:
-        return geometric_mean(self.rates) if self.rates else 0.0
+        return self.mean("sequences_per_s") or 0.0
+
+    def mean(self, figure: str) -> float | None:
+        values = [value for arm in self.arms if (value := getattr(arm, figure))]
+        return geometric_mean(values) if values else None
 
     def fault(self, memory_limit: int | None) -> str | None:
         for result in self.results:

@@ -2,22 +2,33 @@
 
 import shlex
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from distbench.common.console import say
 from distbench.common.processes import share_cores, usable_cpus
-from distbench.config.command_line import as_words
+from distbench.config.command_line import ConfigFiles, Settings, as_words
 from distbench.errors import BadInput
 from distbench.jobs.checker import Checker
-from distbench.jobs.points import compose_points, output_folder
-from distbench.jobs.sbatch import Slurm
+from distbench.jobs.local import run_to_log
+from distbench.jobs.points import (
+    Point,
+    compose_points,
+    due_points,
+    output_folder,
+    place_points,
+    stored_result,
+)
+from distbench.jobs.sbatch import Slurm, await_job, fit_to_nodes, write_tasks
+from distbench.jobs.summary import status_line
 from distbench.jobs.supervise import Interruption
+from distbench.results.record import Result
 from distbench.search import advice
-from distbench.search.launching import Launcher
 from distbench.search.planner import Planner
 from distbench.search.remedies import find_remedies
 from distbench.search.request import Request
-from distbench.search.search import Search
+from distbench.search.search import Candidate, Search
 from distbench.search.space import Choices, find_axes
 from distbench.search.trials import run_trials
 
@@ -64,7 +75,7 @@ def tune(request: Request, typed: Choices, limits: Limits, slurm: Slurm | None) 
     launch = {"nproc": str(node_size)} | ({"nodes": str(world_size // node_size)} if slurm else {})
     if slurm is None:
         share_cores(world_size)
-    launcher = Launcher(fixed | launch, request.files, slurm, root, Interruption().catch())
+    launcher = _Launcher(fixed | launch, request.files, slurm, root, Interruption().catch())
     at_a_time = 1 if slurm is None else _AT_A_TIME_ON_SLURM
     try:
         trials = run_trials(fitting, launcher, limits.budget_s, limits.runs, at_a_time, limits.memory)
@@ -104,3 +115,39 @@ def _command_start(request: Request, slurm: Slurm | None, world_size: int, node_
         start = ["run", f"nproc={world_size}"]
     fixed = {key: text for key, text in request.settings.items() if key != "output_dir"}
     return ["distbench", *start, *request.files.as_options(), *as_words(fixed)]
+
+
+@dataclass(frozen=True)
+class _Launcher:
+    """Runs candidates, on this machine or through SLURM. A run that is stored is not repeated."""
+
+    fixed: Settings  # with nproc, and nodes
+    files: ConfigFiles
+    slurm: Slurm | None
+    root: Path
+    interruption: Interruption
+
+    def __call__(self, runs: Sequence[tuple[Candidate, bool]]) -> list[Result | None]:
+        points = [self._point(*run) for run in runs]
+        points, sbatch = fit_to_nodes(points, self.slurm) if self.slurm else (points, None)
+        points = [place_points([point], self.root, 1)[0] for point in points]
+        due = due_points(points, retry=False)
+        for point in points:
+            say(f"{'measuring' if point in due else 'measured earlier:'} {point.title}")
+        if due and sbatch:
+            job = sbatch.send(sbatch.array(due, self.root, write_tasks(due, self.root)))
+            await_job(job, self.interruption)
+        else:
+            for point in due:
+                run_to_log(point, self.interruption)
+        if self.interruption.received:
+            raise KeyboardInterrupt
+        results = [stored_result(point) for point in points]
+        for result in results:
+            say(f"    {status_line(result) if result else f'no result; see the logs in {self.root}'}")
+        return results
+
+    def _point(self, candidate: Candidate, checked: bool) -> Point:
+        accuracy = {"accuracy": "true"} if checked else {"accuracy": "false", "reference_memory": "null"}
+        [point] = compose_points([self.fixed | candidate.settings | accuracy], self.files)
+        return replace(point, varied=candidate.settings | (accuracy if checked else {}))

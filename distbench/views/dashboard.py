@@ -76,26 +76,15 @@ def build_workspace(entity: str, project: str, name: str, axes: Sequence[str]) -
             for grouping, key in _GROUPINGS.items()
         ]
 
-    trade_offs: list[Any] = [
-        wr.ScatterPlot(
-            title=f"Throughput against memory, {arm}",
-            x=wr.SummaryMetric(f"good/{arm}/peak_memory_bytes"),
-            y=wr.SummaryMetric(f"good/{arm}/tokens_per_s"),
-        )
-        for arm in ("compiled", "eager")
-    ]
+    trade_offs: list[Any] = []
+    sweeps: list[Any] = []
     # One plot an arm, since a run that lacks a column has no whole line, and compile=none has one arm.
-    sweeps: list[Any] = [
-        wr.ParallelCoordinatesPlot(
-            title=f"Swept keys, {arm}",
-            columns=[
-                *(wr.ParallelCoordinatesPlotColumn(wr.Config(key)) for key in axes),
-                wr.ParallelCoordinatesPlotColumn(wr.SummaryMetric(f"good/{arm}/peak_memory_bytes")),
-                wr.ParallelCoordinatesPlotColumn(wr.SummaryMetric(f"good/{arm}/tokens_per_s")),
-            ],
-        )
-        for arm in ("compiled", "eager")
-    ]
+    for arm in ("compiled", "eager"):
+        memory = wr.SummaryMetric(f"good/{arm}/peak_memory_bytes")
+        rate = wr.SummaryMetric(f"good/{arm}/tokens_per_s")
+        trade_offs.append(wr.ScatterPlot(title=f"Throughput against memory, {arm}", x=memory, y=rate))
+        columns = [wr.ParallelCoordinatesPlotColumn(each) for each in (*map(wr.Config, axes), memory, rate)]
+        sweeps.append(wr.ParallelCoordinatesPlot(title=f"Swept keys, {arm}", columns=columns))
     panels = {section: bars(*drawn) for section, drawn in _BARS.items()}
     panels |= {"Trade-offs": trade_offs, "Sweep": sweeps, "Runs": [wr.RunComparer(diff_only="split")]}
     return ws.Workspace(

@@ -136,16 +136,12 @@ def _has_rate(result: Result) -> bool:
 
 def mark_best_trade_offs(fastest_first: Sequence[Entry]) -> None:
     """Marks the entries that no other beats in one of speed and memory without losing in the other."""
-    last: Entry | None = None
+    last: tuple[float, float] | None = None  # the rate and memory of the last one marked
     for entry in fastest_first:
         if entry.memory is None:
             continue
-        if (
-            last is None
-            or entry.memory < (last.memory or 0)
-            or (entry.rate, entry.memory) == (last.rate, last.memory)
-        ):
-            entry.best_trade_off, last = True, entry
+        if last is None or entry.memory < last[1] or (entry.rate, entry.memory) == last:
+            entry.best_trade_off, last = True, (entry.rate, entry.memory)
 
 
 def scaling_curves(contests: Sequence[Contest]) -> list[list[tuple[Contest, Entry]]]:
