@@ -1,12 +1,13 @@
-"""What the columns of an expected file mean. One that looks like a limit is read or refused."""
+"""What the columns and cells of an expected file mean. What looks like a limit is read or refused."""
 
 import difflib
 import re
 from collections.abc import Sequence
-from typing import get_args
+from typing import Any, get_args
 
-from distbench.errors import BadInput
+from distbench.errors import BadInput, unknown
 from distbench.results.record import Status
+from distbench.results.upstream import upstream_dtype
 
 COUNTS = ("graph_breaks", "recompiles")
 RATIOS = ("speedup", "compression_ratio")
@@ -30,6 +31,17 @@ UPSTREAM_STATUSES = {
 }
 STATUSES = {word.lower(): word for word in (*get_args(Status), *UPSTREAM_STATUSES)}
 
+WORDS = {
+    "shape": ("static", "dynamic"),
+    "wrapper": ("default", "cpp"),
+    "dev": ("cpu", "cuda", "mps", "xpu", "hpu", "xla"),
+    "task": ("train", "infer", "generate", "inference"),  # the harness's inference includes generation
+}
+_SYNONYMS = {
+    "backend": {"aot_inductor": "aoti"},
+    "dev": {"gpu": "cuda", "cuda:0": "cuda"},
+    "task": {"training": "train", "generation": "generate"},
+}
 _SPELLINGS = {
     "accuracy": r"(expected_)?(accuracy|status|accuracy_status)",
     "graph_breaks": r"(expected_|max_|num_|n_)?(graph_?)?breaks(_max|_count)?",
@@ -117,3 +129,35 @@ def why_ignored(title: str, place: int, columns: Sequence[str], cells: Sequence[
             f"the column {title} looks like a limit, but only {', '.join(FIGURES)} are checked. {way_out}"
         )
     return "remarks"
+
+
+def read_cell(column: str, cell: str) -> Any:
+    """The value of a filled cell in a known column. Refuses one that the column cannot hold."""
+    if column == "name":
+        return cell
+    if column == "accuracy":
+        if (word := re.sub(r"[\s-]+", "_", cell.lower())) not in STATUSES:
+            raise unknown("status", cell[:80], STATUSES.values())
+        return STATUSES[word]
+    if column not in SELECTORS:
+        return _number(column, cell)
+    word = _SYNONYMS.get(column, {}).get(cell.lower(), cell.lower())
+    if column in WORDS and word not in WORDS[column]:
+        raise unknown(column, cell[:80], WORDS[column])
+    return upstream_dtype(word) if column == "dtype" else word
+
+
+def _number(column: str, cell: str) -> float | int:
+    whole = column in (*COUNTS, "batch_size")
+    text = cell if whole else cell.lower().removesuffix("x").strip()
+    # No ratio reaches a thousand, but a count might.
+    if whole and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        raise BadInput(
+            f"{column} {cell!r} may have a decimal comma or a thousands mark; write it with neither"
+        )
+    if not re.fullmatch(r"\+?(\d{1,18}([.,]\d*)?|[.,]\d+)([eE][-+]?\d{1,2})?", text):
+        raise BadInput(f"{column} {cell!r:.80} is not a number of 0 or more")
+    number = float(text.replace(",", "."))
+    if whole and not number.is_integer():
+        raise BadInput(f"{column} {cell!r} is not a whole number")
+    return int(number) if whole else number

@@ -10,36 +10,26 @@ from pathlib import Path
 from typing import Any
 
 from distbench.common.textfile import read_text
-from distbench.errors import BadInput, unknown
+from distbench.errors import BadInput
 from distbench.gates.columns import (
-    COUNTS,
     CPU_FORMATS,
     FIGURES,
     KNOWN,
     SELECTORS,
     STATUSES,
+    WORDS,
     column_name,
     names_a_figure,
+    read_cell,
     refuse_doubles,
     why_ignored,
 )
-from distbench.results.upstream import as_cell, csv_line, upstream_dtype
+from distbench.results.upstream import as_cell, csv_line
 
 MAX_CHARACTERS = 16_000_000
 MAX_ROWS = 50_000
 _MOST_LINES_A_ROW = 20
 
-_WORDS = {
-    "shape": ("static", "dynamic"),
-    "wrapper": ("default", "cpp"),
-    "dev": ("cpu", "cuda", "mps", "xpu", "hpu", "xla"),
-    "task": ("train", "infer", "generate", "inference"),  # the harness's inference includes generation
-}
-_SYNONYMS = {
-    "backend": {"aot_inductor": "aoti"},
-    "dev": {"gpu": "cuda", "cuda:0": "cuda"},
-    "task": {"training": "train", "generation": "generate"},
-}
 _IN_A_FILE_NAME = {
     "dev": {"cpu": r"cpu(?!.?offload)", "cuda": r"cuda|gpu"},
     "task": {"train": r"train(ing)?", "inference": r"infer(ence)?|expected_ci_speedup"},
@@ -146,7 +136,7 @@ def _find_start(path: Path, lines: list[str]) -> tuple[Expected, int]:
             if "name" in columns and any(map(names_a_figure, columns)):
                 return Expected(path, columns, lines, delimiter, headings=cells), index
             for layout in CPU_FORMATS:
-                if len(cells) > 4 and columns[layout.index("shape")] in _WORDS["shape"]:
+                if len(cells) > 4 and columns[layout.index("shape")] in WORDS["shape"]:
                     return Expected(path, list(layout), lines, delimiter), index
     first = next((i for i, line in enumerate(lines) if _without_comment(line)[0].strip()), None)
     if first is None:
@@ -185,14 +175,14 @@ def _list_if_a_row(expected: Expected, number: int, comment: str) -> None:
 
 
 def _looks_like_a_row(expected: Expected, text: str) -> bool:
-    signs = (*STATUSES, *_WORDS["shape"], *_WORDS["wrapper"])
+    signs = (*STATUSES, *WORDS["shape"], *WORDS["wrapper"])
     for delimiter in _DELIMITERS:
         cells = _words(text, delimiter)
         if any(cell.lower() in signs for cell in cells[1:]):
             return True
         for column, cell in zip(expected.columns, cells if len(cells) > 1 else (), strict=False):
             with suppress(BadInput):
-                if column in FIGURES and _value(column, cell) is not None:
+                if column in FIGURES and read_cell(column, cell) is not None:
                     return True
     return False
 
@@ -301,7 +291,7 @@ def _values(expected: Expected, cells: list[str]) -> dict[str, Any]:
     for column, cell in zip(columns, cells, strict=False):
         cell = cell.removeprefix("'")
         if column in KNOWN and cell.lower() not in (("",) if column in ("name", "backend") else _EMPTY):
-            values[column] = _value(column, cell)
+            values[column] = read_cell(column, cell)
             expected.decimal_comma |= column in FIGURES and "," in cell
     if "name" not in values:
         raise BadInput("the name is empty")
@@ -310,34 +300,3 @@ def _values(expected: Expected, cells: list[str]) -> dict[str, Any]:
             f"{cells[0]!r:.80} is no row: it has no {expected.delimiter!r}. Start a comment with #"
         )
     return values
-
-
-def _value(column: str, cell: str) -> Any:
-    if column == "name":
-        return cell
-    if column == "accuracy":
-        if (word := re.sub(r"[\s-]+", "_", cell.lower())) not in STATUSES:
-            raise unknown("status", cell[:80], STATUSES.values())
-        return STATUSES[word]
-    if column not in SELECTORS:
-        return _number(column, cell)
-    word = _SYNONYMS.get(column, {}).get(cell.lower(), cell.lower())
-    if column in _WORDS and word not in _WORDS[column]:
-        raise unknown(column, cell[:80], _WORDS[column])
-    return upstream_dtype(word) if column == "dtype" else word
-
-
-def _number(column: str, cell: str) -> float | int:
-    whole = column in (*COUNTS, "batch_size")
-    text = cell if whole else cell.lower().removesuffix("x").strip()
-    # No ratio reaches a thousand, but a count might.
-    if whole and re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        raise BadInput(
-            f"{column} {cell!r} may have a decimal comma or a thousands mark; write it with neither"
-        )
-    if not re.fullmatch(r"\+?(\d{1,18}([.,]\d*)?|[.,]\d+)([eE][-+]?\d{1,2})?", text):
-        raise BadInput(f"{column} {cell!r:.80} is not a number of 0 or more")
-    number = float(text.replace(",", "."))
-    if whole and not number.is_integer():
-        raise BadInput(f"{column} {cell!r} is not a whole number")
-    return int(number) if whole else number

@@ -9,7 +9,8 @@ from distbench.common.units import format_size
 from distbench.config.keys import short_key
 from distbench.gates.findings import WORST_FIRST, Finding, worst
 from distbench.gates.verdicts import ASPECTS, Judgement, exit_code
-from distbench.results.setups import Setup, label_setups, show
+from distbench.results.labels import label_setups
+from distbench.results.setups import Setup, show
 
 _MOST_NOTE_CHARACTERS = 1000  # room for the causes of several kinds of failure
 

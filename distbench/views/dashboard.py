@@ -7,7 +7,8 @@ from distbench.config.keys import Role
 from distbench.config.schema import known_keys
 from distbench.errors import unknown
 from distbench.results.finding import find_launches
-from distbench.results.setups import group_launches, varying_keys
+from distbench.results.labels import varying_keys
+from distbench.results.setups import group_launches
 
 if TYPE_CHECKING:
     from wandb_workspaces.workspaces import Workspace

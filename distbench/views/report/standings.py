@@ -5,16 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from distbench.config.keys import Role
+from distbench.results.labels import label_setups, telling_digests
 from distbench.results.record import Result
-from distbench.results.setups import (
-    ARMS,
-    RANK_COUNTS,
-    Facts,
-    Setup,
-    arm_figure,
-    label_setups,
-    telling_digests,
-)
+from distbench.results.setups import ARMS, RANK_COUNTS, Facts, Setup, arm_figure
 from distbench.results.stats import assumed_noise, launch_ratio
 
 
