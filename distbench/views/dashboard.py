@@ -84,7 +84,8 @@ def build_workspace(entity: str, project: str, name: str, axes: Sequence[str]) -
         memory = wr.SummaryMetric(f"good/{arm}/peak_memory_bytes")
         rate = wr.SummaryMetric(f"good/{arm}/tokens_per_s")
         trade_offs.append(wr.ScatterPlot(title=f"Throughput against memory, {arm}", x=memory, y=rate))
-        columns = [wr.ParallelCoordinatesPlotColumn(each) for each in (*map(wr.Config, axes), memory, rate)]
+        shown: list[Any] = [*map(wr.Config, axes), memory, rate]
+        columns = [wr.ParallelCoordinatesPlotColumn(each) for each in shown]
         sweeps.append(wr.ParallelCoordinatesPlot(title=f"Swept keys, {arm}", columns=columns))
     panels = {section: bars(*drawn) for section, drawn in _BARS.items()}
     panels |= {"Trade-offs": trade_offs, "Sweep": sweeps, "Runs": [wr.RunComparer(diff_only="split")]}
