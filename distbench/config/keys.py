@@ -5,7 +5,7 @@ the key did. Their sweep folders then still resume, and their results still comp
 """
 
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass
+from dataclasses import dataclass
 from enum import Flag, auto
 from functools import cached_property, reduce
 from typing import Any
@@ -39,7 +39,7 @@ class Role(Flag):
 @dataclass(frozen=True)
 class Key:
     roles: Role = Role.NONE
-    older: Any = MISSING
+    older: Any = ...  # only an added key has one
     # An added key that switches this one on. A model's file may then set this one and keep its old folders.
     needs: str | None = None
 
@@ -95,7 +95,7 @@ KEYS = {
 
 
 def older_values() -> dict[str, Any]:
-    return {key: row.older for key, row in KEYS.items() if row.older is not MISSING}
+    return {key: row.older for key, row in KEYS.items() if row.older is not ...}
 
 
 def what_is_measured(config: dict[str, Any]) -> dict[str, Any]:
