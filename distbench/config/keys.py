@@ -59,6 +59,7 @@ KEYS = {
     "parallel.name": Key(Role.SHOWN | Role.MATRIX | Role.AXIS),
     "parallel.replicate": Key(Role.SEARCHED),
     "parallel.reshard_after_forward": Key(Role.SEARCHED),
+    "parallel.find_unused_parameters": Key(older=False),
     "compile.name": Key(Role.LEVERS | Role.SHOWN | Role.MATRIX | Role.AXIS),
     "compile.scope": Key(Role.MATRIX),
     "seq_len": Key(Role.WORKLOAD | Role.STEP_LENGTH),

@@ -141,24 +141,27 @@ def output_folder(config: Config, name: str) -> Path:
 def place_points(points: Sequence[Point], root: Path, repeats: int) -> list[Point]:
     """Gives each launch a folder, known by a digest of what is measured, so no other config inherits it."""
     known = {path.name[-_DIGEST_CHARACTERS:]: path.name for path in root.glob("*")}
-    distinct = {_identity(point): point for point in points}
+    distinct = {_identities(point): point for point in points}
     placed = []
     # Repeats come last, so that a sweep that is cut short has every point once.
     for repeat in range(1, repeats + 1):
-        for identity, point in distinct.items():
-            digest = _digest(f"{identity} {repeat}")
+        for identities, point in distinct.items():
+            interim, digest = (_digest(f"{identity} {repeat}") for identity in identities)
             point = replace(point, repeat=repeat)
             stem = re.sub(r"[^A-Za-z0-9_.=,-]", "_", point.title.replace(" ", ","))[:_MOST_NAME_CHARACTERS]
-            point = point.placed(root / known.get(digest, f"{stem}_{digest}"))
+            point = point.placed(root / (known.get(interim) or known.get(digest) or f"{stem}_{digest}"))
             placed.append(point.named_for_wandb(root))
     return placed
 
 
-def _identity(point: Point) -> str:
-    """The text of a point's digest. Any change to it would orphan the folders of every earlier sweep."""
+def _identities(point: Point) -> tuple[str, ...]:
+    """The interim and the lasting text of a point's digest. A change to either orphans users' folders."""
     config = what_is_measured(asdict(point.config))
+    # Some releases digested this key even at its older value.
+    interim = config | {"parallel": {"find_unused_parameters": False} | config["parallel"]}
     swept_aside = {key: text for key, text in point.varied.items() if is_among(key, Role.BOOKKEEPING.keys)}
-    return json.dumps([config, swept_aside, point.nproc, point.nodes], sort_keys=True, default=str)
+    rest = [swept_aside, point.nproc, point.nodes]
+    return tuple(json.dumps([form, *rest], sort_keys=True, default=str) for form in (interim, config))
 
 
 def _digest(text: str) -> str:
