@@ -1,13 +1,35 @@
+import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
 from hypothesis import settings
 from paths import CHECKOUT, SUPPORT
 from ranks_pool import RanksPool
+from shortcuts import remember_compositions
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+remember_compositions()
+gc.set_threshold(100_000)  # as in support/sitecustomize.py
+
+# The quickest first. Launches come last, since they alone keep both cores busy.
+ORDER = {"unit": 0, "launch": 2, "slurm": 3}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: ORDER.get(item.path.parent.name, 1))
+    for item in items:
+        if "pair" in item.fixturenames:
+            item.add_marker(pytest.mark.pair)  # by which launch/test halves the suite
+
+
+def pytest_collection_finish():
+    if torch := sys.modules.get("torch"):
+        torch.set_num_threads(1)  # on tiny tensors, more would only spin on the cores of the ranks
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -22,6 +44,8 @@ def isolated_environment(tmp_path_factory):
         patch.setenv("DISTBENCH_TEST_RUNS", str(tmp_path_factory.mktemp("runs")))
         patch.setenv("HOME", str(home))
         patch.setenv("WANDB_ERROR_REPORTING", "false")
+        patch.setenv("AOT_INDUCTOR_COMPILE_WRAPPER_OPT_LEVEL", "O0")  # of the glue alone, not the kernels
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # a few hundred processes import distbench
         patch.setenv("PYTHONPATH", os.pathsep.join([str(CHECKOUT), str(SUPPORT)]))
         yield
 

@@ -1,5 +1,6 @@
 """A model for model=custom that goes wrong on request, in a real way, once some steps are timed."""
 
+import gc
 import json
 import os
 import resource
@@ -14,9 +15,14 @@ import torch
 from torch import nn
 
 from distbench.errors import BadInput
+from distbench.measure import flops
 
 RANK = int(os.environ.get("RANK", 0))
 FAULTY_CALL = 14
+
+# Some fifty ranks load this file, and none is launched for its figures.
+flops._PROBE_SECONDS = 0.02
+gc.freeze()  # or each of a run's collections would walk all of torch
 
 
 def _raise():

@@ -20,20 +20,23 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def _serve(connection, rank, size, port, device):
+def _serve(connection, rank, size, device):
     os.environ.update(
         RANK=str(rank),
         LOCAL_RANK=str(rank),
         WORLD_SIZE=str(size),
         LOCAL_WORLD_SIZE=str(size),
         MASTER_ADDR="127.0.0.1",
-        MASTER_PORT=str(port),
-        OMP_NUM_THREADS="1",
+        MASTER_PORT=str(connection.recv()),
     )
+    import loaded_rank  # noqa: F401
+    from shortcuts import remember_compositions
+
     from distbench.measure import flops
     from distbench.runtime.ranks import join
 
     flops._PROBE_SECONDS = 0.02  # no test depends on the rate, and a hundred runs measure it
+    remember_compositions()
     ranks = join(device, CALL_LIMIT_S)
     while True:
         try:
@@ -44,9 +47,8 @@ def _serve(connection, rank, size, port, device):
             connection.send((True, function(ranks, *arguments)))
         except BaseException:
             connection.send((False, traceback.format_exc()))
-        # A benchmark collects garbage several times, and each would walk all that was ever imported.
         gc.collect()
-        gc.freeze()
+        gc.freeze()  # what this call has imported
 
 
 def run_benchmark(ranks, overrides):
@@ -106,14 +108,19 @@ class RanksPool:
         return self.call(run_benchmark, [*TINY, f"device={self.device}", *overrides])[0]
 
     def _start(self):
-        context, port = multiprocessing.get_context("spawn"), free_port()
+        # An import may touch CUDA, which no forked process could then use.
+        context = multiprocessing.get_context("forkserver" if self.device == "cpu" else "spawn")
+        context.set_forkserver_preload(["loaded_rank"])
         for rank in range(self.size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, rank, self.size, port, self.device))
+            process = context.Process(target=_serve, args=(theirs, rank, self.size, self.device))
             process.start()
             theirs.close()
             self.processes.append(process)
             self.connections.append(ours)
+        port = free_port()  # only now, so that no other process has seconds in which to take it
+        for connection in self.connections:
+            connection.send(port)
 
     def close(self):
         for process in self.processes:
