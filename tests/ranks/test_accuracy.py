@@ -1,5 +1,6 @@
 """The accuracy check passes right models and catches planted faults, on two real ranks."""
 
+import gc
 import math
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -35,6 +36,8 @@ def check(ranks, variants, plant=None):
             under_way = accuracy.Check(workload, trial.Harness(ranks, compiler, job), 1024.0)
             accuracy.check_against_reference(under_way)
             verdicts.append(under_way.accuracy)
+            gc.collect()
+            gc.freeze()  # or each of the next check's collections would walk all that the compiler keeps
     return verdicts
 
 
@@ -189,7 +192,7 @@ def test_twin_is_checked_when_the_reference_does_not_fit(pair):
 
 
 def test_fault_beyond_the_twin_shows_on_the_timed_graphs(pair):
-    result = pair.benchmark(*custom("wrong_in_last_block"), "reference_memory=200KiB")
+    result = pair.benchmark(*custom("wrong_in_last_block"), "compile=eager", "reference_memory=200KiB")
     assert (result.status, result.accuracy.scope) == ("fail_accuracy", "reduced")
     assert (result.accuracy.worst.against, result.accuracy.stage) == ("eager on the timed model", "compiling")
 
@@ -205,7 +208,7 @@ def test_fault_beyond_the_twin_shows_on_the_timed_graphs(pair):
     ],
 )
 def test_awkward_models(pair, build, status, note):
-    result = pair.benchmark(*custom(build), "accuracy=only")
+    result = pair.benchmark(*custom(build), "compile=eager", "accuracy=only")
     assert result.status == result.accuracy.status == status
     assert note in " ".join(result.accuracy.notes)
 

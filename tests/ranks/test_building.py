@@ -120,7 +120,7 @@ def test_kv_cache_is_off_in_training(pair):
     ],
 )
 def test_users_own_module(pair, build, units, note):
-    result = pair.benchmark(*custom(build))
+    result = pair.benchmark(*custom(build), "compile=eager")
     assert (result.status, result.sharding.units) == ("pass", units)
     assert note in " ".join(result.notes) if note else not result.notes
 

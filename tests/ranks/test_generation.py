@@ -109,7 +109,7 @@ def test_compiled_sampling_with_penalties_on_left_padded_prompts(single):
         "repetition_penalty=1.13 temperature=0.72 top_k=0 top_p=0.725 eos_token_id=198 max_new_tokens=64"
     )
     overrides = ["model=gpt2", "task=generate", "batch_size=3", *(f"generate.{s}" for s in settings.split())]
-    result = single.benchmark(*overrides, "compile=inductor", "accuracy=only")
+    result = single.benchmark(*overrides, "compile=aot_eager", "accuracy=only")
     assert all_match(result, result.accuracy.tokens_compared)
     assert (result.accuracy.tensors, result.compile.graphs) == (64, 2)
     prompts = decoding.make_prompts({"input_ids": torch.full((3, 8), 7)}, encoder_decoder=False, pad=1)

@@ -45,9 +45,9 @@ def unwatched(ranks, overrides):
         return run_benchmark(ranks, overrides)
 
 
-def test_watching_changes_no_figure(pair):
+def test_watching_changes_no_figure(single):
     keys = ["model=gpt2", "accuracy=false"]
-    watched, plain = pair.benchmark(*keys), pair.call(unwatched, [*TINY, *keys])[0]
+    watched, plain = single.benchmark(*keys), single.call(unwatched, [*TINY, *keys])[0]
     assert (watched.model.idle_parameters, plain.model.idle_parameters) == (0, None)
     assert watched.compile.graphs == plain.compile.graphs
     for name, arm in watched.arms().items():

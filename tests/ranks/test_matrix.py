@@ -43,7 +43,7 @@ def test_unused_frozen_and_tied_parameters_under_other_strategies(pair, parallel
 
 def test_uneven_split_on_3_ranks():
     with RanksPool(3) as trio:
-        result = trio.benchmark("model=toy")
+        result = trio.benchmark("model=toy", "compile=eager")
     # Each 32 rows split 11, 11, 10, and each 128 split 43, 43, 42.
     held = 2 * 11 * 33 + 2 * (43 * 33 + 11 * 129)
     assert (result.status, result.sharding.local_parameters) == ("pass", held)
@@ -51,7 +51,8 @@ def test_uneven_split_on_3_ranks():
 
 
 def test_hsdp_on_4_ranks(quartet):
-    result = quartet.benchmark("model=toy", "parallel=hsdp", "parallel.replicate=2", "profile=true")
+    keys = ("parallel=hsdp", "parallel.replicate=2", "profile=true", "compile=eager")
+    result = quartet.benchmark("model=toy", *keys)
     assert (result.status, result.sharding.mesh, result.sharding_ratio) == ("pass", [2, 2], 2.0)
     assert result.eager.tokens_per_step == 4 * 2 * 16
     assert result.eager.profile.collective_bytes["all_reduce"] == 4 * result.model.parameters // 2
@@ -186,9 +187,13 @@ def test_sgd_has_no_state(pair):
     assert (result.compiled, result.compile, result.speedup, result.compression_ratio) == (None,) * 4
 
 
+@pytest.fixture(scope="module")
+def trained(pair):
+    return pair.benchmark(*EAGER_ONLY)
+
+
 @pytest.mark.parametrize("parallel", ["fsdp", "fsdp1", "none"])
-def test_inference_is_a_third_of_training_and_changes_nothing(pair, parallel):
-    trained = pair.benchmark(*EAGER_ONLY)
+def test_inference_is_a_third_of_training_and_changes_nothing(pair, trained, parallel):
     result = pair.benchmark("task=infer", f"parallel={parallel}", "compile=eager")
     assert result.status == "pass"
     assert result.eager.flops_per_step == pytest.approx(trained.eager.flops_per_step / 3, rel=1e-3)

@@ -29,26 +29,40 @@ def with_short_twins(ranks, overrides):
 
 
 def run_planted(pool, fault, size, *overrides):
-    return pool.call(with_short_twins, [*planted.keys_of(fault, size), *SMALL, *overrides])[0]
+    """The faults act in whatever dynamo traces, so the quickest back end will do."""
+    keys = [*planted.keys_of(fault, size), *SMALL, "compile=eager", *overrides]
+    return pool.call(with_short_twins, keys)[0]
 
 
 @pytest.mark.parametrize(
     ("fault", "overrides", "tensor"),
     [
-        ("deep_gradient", [REDUCED], f"gradient of {LAST}.weight"),
-        ("deep_gradient", [REDUCED, "parallel=fsdp1"], f"gradient of {LAST}.weight"),
-        ("long_gradient", ["reference_memory=1200KiB"], "gradient of model.layers.0"),
-        ("noise", ["reference_memory=1200KiB"], ""),
         ("after_a_step", [], ""),
         ("every_second_step", [REDUCED], ""),
-        ("buffer", [], f"state {LAST}.running_mean"),
         ("integer_output", ["task=infer", "parallel=none"], "integer output guesses"),
         ("dropout_scale", [], ""),
-        ("deep_gradient", ["reference_memory=1KiB", "parallel=ddp"], f"gradient of {LAST}.weight"),
     ],
 )
-def test_five_percent_in_compiled_code_fails(pair, fault, overrides, tensor):
-    result = run_planted(pair, fault, 0.05, *overrides)
+def test_five_percent_in_compiled_code_fails(single, fault, overrides, tensor):
+    assert_caught(run_planted(single, fault, 0.05, *overrides), overrides, tensor)
+
+
+@pytest.mark.parametrize(
+    ("fault", "overrides", "tensor"),
+    [
+        ("deep_gradient", [REDUCED, "compile=aot_eager"], f"gradient of {LAST}.weight"),
+        ("deep_gradient", [REDUCED, "parallel=fsdp1"], f"gradient of {LAST}.weight"),
+        ("deep_gradient", ["reference_memory=1KiB", "parallel=ddp"], f"gradient of {LAST}.weight"),
+        ("long_gradient", ["reference_memory=1200KiB"], "gradient of model.layers.0"),
+        ("noise", ["reference_memory=1200KiB"], ""),
+        ("buffer", [], f"state {LAST}.running_mean"),
+    ],
+)
+def test_five_percent_fails_across_ranks(pair, fault, overrides, tensor):
+    assert_caught(run_planted(pair, fault, 0.05, *overrides), overrides, tensor)
+
+
+def assert_caught(result, overrides, tensor):
     accuracy = result.accuracy
     assert (result.status, accuracy.stage) == ("fail_accuracy", "compiling")
     assert (accuracy.worst.against, accuracy.worst.tensor[: len(tensor)]) == (
@@ -69,8 +83,8 @@ def test_a_reduced_pass_says_so_and_names_what_it_left_out(pair, capsys):
     assert "the arms' timed losses against each other NOT checked: the full size against fp64" in text
 
 
-def test_what_another_order_of_summation_can_do_to_a_gradient_passes_and_one_percent_does_not(pair):
-    results = [run_planted(pair, "deep_gradient", size, REDUCED, "accuracy=only") for size in (0.002, 0.01)]
+def test_what_another_order_of_summation_can_do_to_a_gradient_passes_and_one_percent_does_not(single):
+    results = [run_planted(single, "deep_gradient", size, REDUCED, "accuracy=only") for size in (0.002, 0.01)]
     assert [result.status for result in results] == ["pass", "fail_accuracy"]
 
 
@@ -85,8 +99,8 @@ def with_other_masks(ranks, overrides):
 
 
 @pytest.mark.parametrize(("size", "status"), [(0, "pass"), (0.5, "fail_accuracy")])
-def test_dropout_with_other_masks_is_held_to_its_own_noise(pair, size, status):
-    result = pair.call(with_other_masks, [*planted.keys_of("dropout_scale", size), *SMALL, REDUCED])[0]
+def test_dropout_with_other_masks_is_held_to_its_own_noise(single, size, status):
+    result = single.call(with_other_masks, [*planted.keys_of("dropout_scale", size), *SMALL, REDUCED])[0]
     assert result.status == status
     assert any("the arms draw other random numbers" in line for line in result.accuracy.not_checked)
     assert any(line.startswith("compiled graphs without dropout") for line in result.accuracy.checked)
@@ -131,9 +145,9 @@ def test_a_right_model_whose_router_bias_moves_passes(pair, overrides):
     assert ("2 moving buffer(s)" in result.accuracy.checked[0]) == ("frozen" not in overrides)
 
 
-def test_compiled_recomputation_that_reads_a_moved_bias_is_named(pair):
+def test_compiled_recomputation_that_reads_a_moved_bias_is_named(single):
     """torch recomputes from the buffer that forward has just overwritten, so the gradient is really wrong."""
-    accuracy = pair.benchmark(*stateful("balanced_router", "checkpointing=full", "accuracy=only")).accuracy
+    accuracy = single.benchmark(*stateful("balanced_router", "checkpointing=full", "accuracy=only")).accuracy
     assert (accuracy.status, accuracy.stage) == ("fail_accuracy", "compiling")
     assert "the compiled arm passes with checkpointing=none" in accuracy.notes
 

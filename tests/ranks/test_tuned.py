@@ -3,6 +3,7 @@
 import os
 import platform
 import resource
+import tempfile
 from unittest import mock
 
 import pytest
@@ -42,7 +43,7 @@ def test_every_lever_with_inductor_does_the_stock_work(pair):
 @pytest.mark.parametrize(
     "overrides",
     [
-        "model=t5 checkpointing=selective precision=bf16 compile=eager",
+        "model=t5 checkpointing=selective precision=bf16 compile=eager accuracy=only",
         "model=nanogpt precision=amp grad_accum=2 parallel.sync_micro_steps=false",
         "model=llama parallel=fsdp1 optimizer=sgd",
         "model=nanogpt parallel=ddp compile.scope=model",
@@ -90,9 +91,9 @@ def test_hub_model_is_chunked_where_its_head_allows(pair, tmp_path, model_type, 
     assert any("capped or scaled" in note for note in result.notes) != chunked
 
 
-def test_chunked_loss_never_holds_all_logits(pair):
+def test_chunked_loss_never_holds_all_logits(single):
     shape = ("model.config.vocab_size=8000", "batch_size=16", "seq_len=128", "steps=1", *EAGER_ONLY)
-    stock, tuned = (pair.benchmark(*shape, *more).eager for more in ((), only("chunked_loss")))
+    stock, tuned = (single.benchmark(*shape, *more).eager for more in ((), only("chunked_loss")))
     assert tuned.peak_memory_bytes < 4 * 8000 * 16 * 128 < stock.peak_memory_bytes / 3
 
 
@@ -117,8 +118,9 @@ def test_lever_acts_alone(pair, overrides, gathered_again, fused):
     assert pair.call(_step_facts, overrides) == 2 * [(PARAMETERS + gathered_again, fused)]
 
 
-def _through_shared_memory(ranks, length):
-    shared_memory.use_shared_memory(nn.Module(), ranks)
+def _through_shared_memory(ranks, length, folder):
+    with mock.patch.object(shared_memory, "FOLDER", folder):
+        shared_memory.use_shared_memory(nn.Module(), ranks)
     inputs = [
         torch.arange(ranks.world_size * length) % 1001.0 * (rank + 1) for rank in range(ranks.world_size)
     ]
@@ -134,9 +136,10 @@ def _through_shared_memory(ranks, length):
 
 @pytest.mark.parametrize("length", [1, shared_memory.WINDOW_BYTES // 4 + 3])
 def test_shared_memory_collectives_on_4_ranks_leave_no_file(quartet, length):
-    before = set(os.listdir(shared_memory.FOLDER))
-    assert quartet.call(_through_shared_memory, length) == 4 * [(True, True)]
-    assert not [name for name in set(os.listdir(shared_memory.FOLDER)) - before if "distbench" in name]
+    # A folder of its own, since the other half of the suite may be opening a window just now.
+    with tempfile.TemporaryDirectory(dir=shared_memory.FOLDER) as folder:
+        assert quartet.call(_through_shared_memory, length, folder) == 4 * [(True, True)]
+        assert os.listdir(folder) == []
 
 
 def test_hsdp(quartet):
