@@ -105,6 +105,7 @@ def _split(overrides: Sequence[str], user_dir: Path) -> tuple[list[str], dict[st
 
 
 def _value(key: str, text: str) -> Any:
+    # Paths and names hold spaces, brackets and accents, which Hydra's grammar would refuse or reinterpret.
     if key in Role.TEXT.keys and text[0] not in "'\"" and text != "null":
         return text
     try:
