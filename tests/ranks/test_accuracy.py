@@ -179,7 +179,7 @@ def test_miscompiled_inference_is_caught(pair):
 
 
 def test_twin_is_checked_when_the_reference_does_not_fit(pair):
-    deep = ["model.config.num_hidden_layers=8", "compile=eager"]
+    deep = ["model.config.num_hidden_layers=8", "compile=eager", "accuracy=only"]
     reduced, hopeless = (
         pair.benchmark(*deep, f"reference_memory={size}").accuracy for size in ("8MiB", "1KiB")
     )
