@@ -7,7 +7,7 @@ from torch import nn
 
 from distbench.compile.compiler import Compiler
 from distbench.models.layout import Layout
-from distbench.recipe.chunked_loss import Kernel, apply_chunked_loss, exponentiate
+from distbench.transforms.chunked_loss import Kernel, apply_chunked_loss, exponentiate
 from distbench.recipe.levers import Tuning
 from distbench.recipe.shared_memory import use_shared_memory
 from distbench.runtime.ranks import Ranks

@@ -16,7 +16,8 @@ from torch import nn
 
 from distbench.config.schema import LEVERS
 from distbench.measure.counting import OpCounter
-from distbench.recipe import chunked_loss, shared_memory
+from distbench.recipe import shared_memory
+from distbench.transforms import chunked_loss
 from distbench.runtime.resources import keeping_freed_memory
 from distbench.workload.tasks import make_task
 

@@ -14,7 +14,7 @@ from torch import nn
 
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
-from distbench.recipe import chunked_loss
+from distbench.transforms import chunked_loss
 from distbench.workload.prepare import prepare
 
 
