@@ -14,7 +14,8 @@ from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
 from distbench.results.stats import speedup_interval
 from distbench.runtime.ranks import join
-from distbench.workload.prepare import build_model, prepare
+from distbench.workload.assemble import build_model
+from distbench.workload.prepare import prepare
 from distbench.workload.tasks.generate import Clock, Generation
 
 HUB = "HuggingFaceTB/SmolLM2-135M"
@@ -42,11 +43,11 @@ def ms_a_token(token_ms: list[float]) -> float:
 def main() -> None:
     config = load_config([*WORKLOAD.split(), *sys.argv[1:]])
     ranks = join(config.device, config.timeout)
-    workload = prepare(config, ranks.device, 1, 1)
+    workload = prepare(config, ranks)
     plain = transformers.AutoModelForCausalLM.from_pretrained(HUB, dtype=torch.float32)
-    batch = workload.step_batches(0, 0)[0]
+    batch = workload.step_batches(0)[0]
     with compiling(workload.config.compile, len(workload.layout.blocks)) as compiler:
-        task = Generation(build_model(workload, ranks, compiler), workload)
+        task = Generation(build_model(workload, compiler), workload)
 
         def run(arm: str) -> tuple[float, list[int]]:
             if arm == "compiled":

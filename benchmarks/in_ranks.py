@@ -11,10 +11,12 @@ from distbench.benchmark import benchmark
 from distbench.compile.compiler import Compiler
 from distbench.config.compose import load_config
 from distbench.guard.job import Job, first_record
-from distbench.measure.steps import Stepper
+from distbench.measure.steps import Harness, Stepper
 from distbench.results import Result, load_result
+from distbench.results.progress import Progress
 from distbench.runtime.ranks import Ranks, join
-from distbench.workload.prepare import build_model, prepare
+from distbench.workload.assemble import build_model
+from distbench.workload.prepare import prepare
 from distbench.workload.tasks import make_task
 
 
@@ -33,19 +35,19 @@ def cpu_ranks(size: int) -> Ranks:
     return join("cpu", 600)
 
 
+class Silent(Progress):
+    """Says and stores nothing."""
+
+
 def make_stepper(overrides: Sequence[str], ranks: Ranks, compiler: Compiler) -> Stepper:
-    config = load_config(overrides)
-    workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
-    job = Job(first_record(config, overrides, ranks.world_size), Path(), ranks.rank)
-    job.close()  # so that it stores nothing
-    return Stepper(
-        make_task(build_model(workload, ranks, compiler), workload), workload, ranks, compiler, job
-    )
+    workload = prepare(load_config(overrides), ranks)
+    return Stepper(make_task(build_model(workload, compiler), workload), Harness(ranks, compiler, Silent()))
 
 
 def step_ms(stepper: Stepper) -> float:
     """Of the compiled arm, if there is one."""
-    samples = stepper.time(stepper.workload.config.arms[-1], stepper.next_batches())
+    config = stepper.workload.config
+    samples = stepper.time(config.arms[-1], stepper.next_batches(), config.seq_len)
     return max(sample.ms for sample in samples)
 
 

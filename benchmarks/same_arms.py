@@ -10,7 +10,7 @@ from in_ranks import cpu_ranks, make_stepper
 
 from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
-from distbench.measure.timing import time_arms
+from distbench.measure.timing import compare_times, summarise, time_steps
 from distbench.results.record import Arm, RankFigures
 from distbench.runtime.ranks import Ranks
 
@@ -23,13 +23,10 @@ def intervals(workload: list[str], runs: int, ranks: Ranks) -> list[list[float]]
         stepper = make_stepper(overrides, ranks, compiler)
         for arm in config.arms:
             stepper.warm_up(arm, config.warmup)
-        result = stepper.job.result
+        untimed = {arm: Arm(ranks=[*map(RankFigures, range(RANKS))]) for arm in config.arms}
         for _ in range(runs):
-            result.eager, result.compiled = (
-                Arm(ranks=[*map(RankFigures, range(RANKS))]) for _ in config.arms
-            )
-            time_arms(stepper, {config.seq_len: None})
-            found.append(result.speedup_ci)
+            timed = summarise(untimed, list(time_steps(stepper, {config.seq_len: None})), None)
+            found.append(compare_times(dict(zip(config.arms, timed, strict=True)))[1])
     return found
 
 

@@ -13,7 +13,8 @@ from distbench.config.compose import load_config
 from distbench.parallel.strategy import local_bytes
 from distbench.runtime.ranks import Ranks, join
 from distbench.runtime.resources import release_memory, trim_heap
-from distbench.workload.prepare import build_model, prepare
+from distbench.workload.assemble import build_model
+from distbench.workload.prepare import prepare
 
 
 def _status_bytes(field: str) -> int:
@@ -26,8 +27,8 @@ def measure(ranks: Ranks, overrides: Sequence[str]) -> tuple[int, int, int]:
 
     def build(*more: str):
         config = load_config([*overrides, "device=cpu", "compile=none", *more])
-        workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
-        return build_model(workload, ranks, Compiler(config.compile)), workload.layout.units
+        workload = prepare(config, ranks)
+        return build_model(workload, Compiler(config.compile)), workload.layout.units
 
     build("size=tiny")  # loads the code, which is resident too
     release_memory(ranks.device)

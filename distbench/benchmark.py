@@ -1,112 +1,108 @@
-"""The benchmark, top to bottom."""
+"""The benchmark, top to bottom. It alone writes figures into the result."""
 
 from dataclasses import asdict
+from functools import partial
 
 from torch import nn
 
 from distbench.accuracy.check import Check, check_against_reference, check_timed_model
 from distbench.accuracy.reference import switch_off_dropout
-from distbench.accuracy.trial import Harness
-from distbench.compile.compiler import Compiler, compiling
+from distbench.compile.compiler import compiling
 from distbench.config.schema import Config
-from distbench.guard.job import Job
-from distbench.measure.extras import open_model, take_last_quality
-from distbench.measure.flops import StepCount, count_step, find_peak
-from distbench.measure.idle import naming_idle_parameters
-from distbench.measure.memory import measure_memory, sharding_ratio
-from distbench.measure.profile import profile_arms
-from distbench.measure.steps import Stepper
-from distbench.measure.timing import time_arms
+from distbench.measure import flops, idle, memory, profile, quality, timing
+from distbench.measure.steps import Harness, Stepper
 from distbench.models.weights import seed_everything
-from distbench.parallel.strategy import observe_sharding
 from distbench.recipe.apply import tuned_process
-from distbench.runtime.attempts import Stranded
-from distbench.runtime.environment import describe_environment
+from distbench.results.progress import Run
+from distbench.runtime import attempts, environment, resources
 from distbench.runtime.ranks import Ranks
-from distbench.runtime.resources import release_memory
-from distbench.workload.digests import find_digests
-from distbench.workload.prepare import Workload, prepare
-from distbench.workload.tasks import make_task
+from distbench.workload import digests, prepare, tasks
+from distbench.workload.workload import Workload
 
 
-def benchmark(config: Config, ranks: Ranks, job: Job) -> None:
-    """Fills job.result on every rank. The job turns what this raises into a status."""
-    result = job.result
-    result.environment |= describe_environment(ranks)
-    job.phase(f"loading {config.model.name}", on_error="model_fail_to_load")
-    workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
+def benchmark(config: Config, ranks: Ranks, run: Run) -> None:
+    """Fills run.result on every rank. The caller turns what this raises into a status."""
+    result = run.result
+    result.environment |= environment.describe_environment(ranks)
+    run.phase(f"loading {config.model.name}", on_error="model_fail_to_load")
+    workload = prepare.prepare(config, ranks)
     config = workload.config
-    result.config = asdict(config) | {"output_dir": str(job.folder)}
-    result.model, result.notes = workload.facts, list(workload.notes)
-    result.levers = list(workload.tuning.levers)
-    result.digests = find_digests(config) if ranks.rank == 0 else {}  # only its record is stored
+    result.config = asdict(config) | {"output_dir": str(run.folder)}
+    result.model, result.notes, result.levers = workload.facts, [*workload.notes], [*workload.recipe.levers]
+    result.digests = digests.find_digests(config) if ranks.rank == 0 else {}  # only its record is stored
 
     with compiling(config.compile, len(workload.layout.blocks), config.model.eager_random) as compiler:
         try:
-            check = _use_timed_model(workload, ranks, compiler, job)
+            check = _use_timed_model(workload, Harness(ranks, compiler, run), run)
             if config.accuracy:
                 check_against_reference(check)
-        except Stranded:  # the figures are taken, so the run ends with the verdict that it has so far
-            job.phase(job.phase_name, on_error=result.accuracy.status if result.accuracy else "unchecked")
+        except attempts.Stranded:  # the figures are taken, so the run ends with its verdict so far
+            run.phase(run.phase_name, on_error=result.accuracy.status if result.accuracy else "unchecked")
             raise
     result.status = check.accuracy.status
 
 
-def _use_timed_model(workload: Workload, ranks: Ranks, compiler: Compiler, job: Job) -> Check:
+def _use_timed_model(workload: Workload, harness: Harness, run: Run) -> Check:
     """Takes every figure. The check comes after them, so it can neither warm nor crowd them."""
-    model, workload = open_model(workload, ranks, compiler, job)
-    with tuned_process(workload.tuning):  # only now, since building frees much that no step needs again
-        loss_scale, steps_drawn = _measure(model, workload, ranks, compiler, job)
-    release_memory(ranks.device)  # the optimizer's
-    check = Check(workload, Harness(ranks, compiler, job), loss_scale)
-    job.result.accuracy = check.accuracy
-    if workload.config.accuracy:
-        job.phase("checking accuracy")
-    else:
-        check.accuracy.notes.append("accuracy=false")
-    if not workload.config.accuracy or check_timed_model(check, model, steps_drawn):
-        take_last_quality(model, workload, ranks, compiler, job)
+    result = run.result
+    model, workload, result.quality, notes = quality.open_model(workload, harness)
+    result.notes += notes
+    with tuned_process(workload.recipe):  # only now, since building frees much that no step needs again
+        check = _measure(model, workload, harness, run)
+    resources.release_memory(workload.device)  # the optimizer's
+    result.accuracy = check.accuracy
+    if check_timed_model(check, model, result.arms()):
+        result.quality, notes = quality.last_quality(model, workload, harness, result.quality)
+        result.notes += notes
     return check
 
 
-def _measure(
-    model: nn.Module, workload: Workload, ranks: Ranks, compiler: Compiler, job: Job
-) -> tuple[float, int]:
-    """Returns the loss scale that training settled on, and the number of steps whose batches it drew."""
-    config, result = workload.config, job.result
-    timed = config.accuracy != "only"
-    result.sharding = observe_sharding(model, ranks)
+def _measure(model: nn.Module, workload: Workload, harness: Harness, run: Run) -> Check:
+    config, result, timed = workload.config, run.result, workload.config.accuracy != "only"
+    result.sharding = workload.strategy.describe(model)
     if not timed:
         switch_off_dropout(model)  # so that the reference can meet the same graphs
-    stepper = Stepper(make_task(model, workload), workload, ranks, compiler, job)
-    seed_everything(config.seed, ranks.rank, 0)
+    stepper = Stepper(tasks.make_task(model, workload), harness)
+    seed_everything(config.seed, workload.dp_rank, 0)
 
     # Eager goes first, so that nothing that compiling leaves resident counts against it.
-    with naming_idle_parameters(model, workload, ranks, result):
-        stepper.warm_up("eager", config.warmup)
-    result.sharding_ratio = sharding_ratio(stepper, result.sharding)
+    unread = idle.find_idle(model, workload, partial(stepper.warm_up, "eager", config.warmup))
+    result.model.idle_parameters, result.model.idle_modules = unread.parameters, unread.modules
+    result.notes += unread.notes
+    result.sharding_ratio = memory.sharding_ratio(stepper.task)
     # Before the memory probe, since DDP rebuilds its buckets in its second step.
-    counts = {length: count_step(stepper, length) for length in config.lengths} if timed else {}
-    result.eager = measure_memory(stepper, "eager") if timed else None
+    counts = {length: flops.count_step(stepper, length) for length in config.lengths} if timed else {}
+    result.eager = memory.measure_memory(stepper, "eager") if timed else None
     if "compiled" in config.arms:
-        job.phase(f"compiling with {config.compile.name}")
-        observed = ranks.gather(compiler.observe(stepper.warm_up("compiled", config.warmup)))
+        run.phase(f"compiling with {config.compile.name}")
+        observed = harness.ranks.gather(harness.compiler.observe(stepper.warm_up("compiled", config.warmup)))
         result.compile = max(observed, key=lambda seen: (seen.graph_breaks, seen.graphs))
-        result.compiled = measure_memory(stepper, "compiled") if timed else None
+        result.compiled = memory.measure_memory(stepper, "compiled") if timed else None
     if timed:
-        _time(stepper, counts)
-    return stepper.task.loss_scale(), stepper.drawn
+        _time(stepper, counts, run)
+    return Check.after(workload, harness, stepper.task.loss_scale(), stepper.drawn)
 
 
-def _time(stepper: Stepper, counts: dict[int, StepCount]) -> None:
-    config, job, result = stepper.workload.config, stepper.job, stepper.job.result
-    eager, compiled = (arm.peak_memory_bytes if arm else None for arm in (result.eager, result.compiled))
-    result.compression_ratio = eager / compiled if eager and compiled else None
-    job.phase(f"timing {config.steps} steps an arm")
-    result.peak = find_peak(stepper.ranks, stepper.workload.precision.products)
+def _time(stepper: Stepper, counts: dict[int, flops.StepCount], run: Run) -> None:
+    config, result, steps = stepper.workload.config, run.result, list[dict[str, timing.TimedStep]]()
+    result.compression_ratio = memory.compression_ratio(result.eager, result.compiled)
+    run.phase(f"timing {config.steps} steps an arm")
+    result.peak = flops.find_peak(stepper.ranks, stepper.workload.precision.products)
     result.seq_lens = config.lengths
     result.notes += counts[config.seq_len].notes
-    time_arms(stepper, {length: count.flops for length, count in counts.items()})
+
+    def summarise() -> None:  # it outlives the model, so it must not hold the stepper
+        result.eager, result.compiled = timing.summarise(result.arms(), steps[:], result.peak)
+        if result.compile:
+            result.compile.recompiles = sum(step["compiled"].new_graphs for step in steps)
+
+    run.summarise = summarise
+    for step in timing.time_steps(stepper, {length: count.flops for length, count in counts.items()}):
+        steps.append(step)
+    summarise()
+    result.notes += timing.notes_on(steps)
+    result.speedup, result.speedup_ci = timing.compare_times(result.arms())
     if config.profile:
-        job.phase("profiling")
-        profile_arms(stepper, counts[config.seq_len].collective_bytes)
+        run.phase("profiling")
+        for arm, found in profile.profile_arms(stepper, counts[config.seq_len].collective_bytes, run.folder):
+            result.arms()[arm].profile = found

@@ -17,7 +17,7 @@ def main(overrides: list[str]) -> None:
     ranks = join(config.device, config.timeout)
     with compiling(config.compile, config.model.config["num_hidden_layers"]) as compiler:
         stepper = make_stepper(overrides, ranks, compiler)
-        with tuned_process(stepper.workload.tuning):
+        with tuned_process(stepper.workload.recipe):
             serve(
                 {
                     "step": lambda: step_ms(stepper),

@@ -4,11 +4,13 @@ from dataclasses import replace
 
 from distbench.accuracy.reference import Trial, fits
 from distbench.accuracy.tolerance import failures, kind_of
-from distbench.accuracy.trial import Harness, Yardstick, judge_trial
-from distbench.config.schema import SHARDED, Config, ParallelConfig
+from distbench.accuracy.trial import Yardstick, judge_trial
+from distbench.config.schema import Config, ParallelConfig
+from distbench.measure.steps import Harness
+from distbench.parallel.strategy import make_strategy
 from distbench.results.record import Stage
 from distbench.runtime.attempts import Setback
-from distbench.workload.prepare import Workload
+from distbench.workload.workload import Workload
 
 
 def blame(
@@ -16,7 +18,7 @@ def blame(
 ) -> tuple[Stage, list[str]]:
     """Returns the stage at fault, and a sentence that names the key with which the arm passes."""
     workload = trial.workload
-    config, levers = workload.config, workload.tuning.levers
+    config, levers = workload.config, workload.recipe.levers
 
     def passes(other: Workload) -> bool:
         other_trial = replace(trial, workload=other)
@@ -30,7 +32,7 @@ def blame(
 
     def without(*dropped: str) -> Workload:
         kept = tuple(lever for lever in levers if lever not in dropped)
-        return replace(workload, tuning=replace(workload.tuning, levers=kept))
+        return replace(workload, recipe=replace(workload.recipe, levers=kept))
 
     def verdict(stage: Stage, key: str) -> tuple[Stage, list[str]]:
         return stage if arm == "eager" else "compiling", [f"the {arm} arm passes with {key}"]
@@ -38,16 +40,15 @@ def blame(
     if levers and passes(without(*levers)):
         lever = next((lever for lever in levers if passes(without(lever))), None)
         return verdict("recipe", f"tuned.{lever}=false" if lever and len(levers) > 1 else "recipe=stock")
-    if config.checkpointing != "none" and passes(
-        replace(workload, config=replace(config, checkpointing="none"))
-    ):
-        return verdict("checkpointing", "checkpointing=none")
+    for transform in workload.transforms:
+        others = [other for other in workload.transforms if other is not transform]
+        if transform.off and passes(replace(workload, transforms=others)):
+            return verdict(transform.stage, transform.off)
     if arm == "compiled":
         return "compiling", []
-    if config.parallel.name != "none":
-        name = "ddp" if config.parallel.name in SHARDED else "fsdp"
-        other = replace(config, parallel=ParallelConfig(name))  # type: ignore[arg-type]
-        if passes(replace(workload, config=other, mesh_shape=(harness.ranks.world_size,))):
+    if config.parallel.traits.communicates:
+        name = "ddp" if workload.strategy.shards else "fsdp"
+        if passes(replace(workload, strategy=make_strategy(ParallelConfig(name), harness.ranks))):
             return verdict("sharding", f"parallel={name}")
     if all(kind_of(name) == "updated" for name in failed):
         return "optimizer", [

@@ -9,16 +9,14 @@ from torch import nn
 
 from distbench.accuracy import reference as plain
 from distbench.accuracy.blame import advice_on_compiling, blame
-from distbench.accuracy.observe import task_for_check
 from distbench.accuracy.reference import Trial
 from distbench.accuracy.sketch import forget_signs
 from distbench.accuracy.timed import Comparison, compare_arms, judge_timed_losses
 from distbench.accuracy.tolerance import BLUNT_BASELINE_ERROR, typical_error
 from distbench.accuracy.trial import (
     MOVED_REFERENCE,
-    Harness,
     Judged,
-    Outcome,
+    TrialResult,
     Yardstick,
     forgive_tips,
     judge_trial,
@@ -28,12 +26,13 @@ from distbench.accuracy.trial import (
 from distbench.accuracy.verdict import describe, find_worst, names_of
 from distbench.common.units import format_size, parse_size
 from distbench.errors import is_out_of_memory
-from distbench.measure.steps import Stepper
-from distbench.results.record import Accuracy
+from distbench.measure.steps import Harness
+from distbench.results.record import Accuracy, Arm
 from distbench.runtime.attempts import Setback, attempt
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import free_host_memory, release_memory
-from distbench.workload.prepare import Workload
+from distbench.workload.tasks import make_task
+from distbench.workload.workload import Workload
 
 _SHARE_OF_FREE_MEMORY = 0.8
 _SHORT_LENGTH = 256
@@ -47,27 +46,30 @@ class Check:
 
     workload: Workload
     harness: Harness
-    loss_scale: float  # that training settled on
+    step: int = 0  # the last whose batches the timed model has seen
     accuracy: Accuracy = field(default_factory=lambda: Accuracy("unchecked"))
     judged: list[Judged] = field(default_factory=list)  # on the timed model
     timed_graphs_judged: bool = False
 
-    @property
-    def safe_scale(self) -> float:
-        return self.loss_scale / _SCALE_HEADROOM if self.workload.precision.scales_loss else 1.0
+    @classmethod
+    def after(cls, workload: Workload, harness: Harness, loss_scale: float, steps: int) -> "Check":
+        """Begins the check of a model that has taken that many steps, and settled on that loss scale."""
+        safe = loss_scale / _SCALE_HEADROOM if workload.precision.scales_loss else 1.0
+        return cls(replace(workload, loss_scale=safe), harness, steps - 1)
 
 
-def check_timed_model(check: Check, model: nn.Module, steps_drawn: int) -> bool:
+def check_timed_model(check: Check, model: nn.Module, arms: dict[str, Arm]) -> bool:
     """Holds the compiled arm against the eager one. Returns whether the model can still be used."""
     accuracy, harness, config = check.accuracy, check.harness, check.workload.config
+    if not config.accuracy:
+        accuracy.notes.append("accuracy=false")
+        return True
+    harness.progress.phase("checking accuracy")
     if "compiled" not in config.arms:
         return True
 
     def compare() -> Comparison:
-        task = task_for_check(model, check.workload, check.safe_scale)
-        return compare_arms(
-            Stepper(task, check.workload, harness.ranks, harness.compiler, harness.job, steps_drawn)
-        )
+        return compare_arms(make_task(model, check.workload), harness, check.step)
 
     what, usable = "the timed graphs against eager", True
     try:
@@ -86,7 +88,7 @@ def check_timed_model(check: Check, model: nn.Module, steps_drawn: int) -> bool:
     except Setback as setback:
         accuracy.not_checked.append(f"{what}: {setback}")
         usable = False
-    _check_timed_losses(check)
+    _check_timed_losses(check, arms)
     _settle(check, check.judged)
     return usable
 
@@ -98,7 +100,7 @@ def check_against_reference(check: Check) -> None:
         length = workload.config.lengths[1]
         workload = replace(workload, config=replace(workload.config, seq_len=length))
         accuracy.notes.append(f"the reference has length {length}, since the graphs were traced at another")
-    full = Trial(workload, None, check.safe_scale, _memory_budget(workload, check.harness.ranks))
+    full = Trial(workload, None, _memory_budget(workload, check.harness.ranks))
     for trial in _twins(full):
         try:
             _run_trial(check, trial)
@@ -115,8 +117,7 @@ def check_against_reference(check: Check) -> None:
     forget_signs()
 
 
-def _check_timed_losses(check: Check) -> None:
-    arms = check.harness.job.result.arms()
+def _check_timed_losses(check: Check, arms: dict[str, Arm]) -> None:
     losses = [[loss for loss in arm.losses if loss is not None] for arm in arms.values()]
     if len(losses) < 2 or not losses[0]:
         return
@@ -134,7 +135,7 @@ def _record(check: Check, comparison: Comparison, what: str, against: str) -> No
     check.judged.append(Judged("compiled", against, comparison.findings))
     noise = max(filter(None, ranks.gather(comparison.noise)), default=None)
     lengths = f" and lengths {', '.join(map(str, config.lengths))}" if len(config.lengths) > 1 else ""
-    trained = ", after training" if config.task == "train" else ""
+    trained = ", after training" if config.trains else ""
     accuracy.checked.append(f"{what}, at full size{lengths}{trained}: {describe(comparison.findings)}")
     if comparison.other_masks:
         accuracy.not_checked.append(
@@ -172,7 +173,7 @@ def _memory_budget(workload: Workload, ranks: Ranks) -> int:
     release_memory(ranks.device)
     if workload.config.reference_memory:
         return parse_size(workload.config.reference_memory)
-    ranks.line_up()
+    ranks.barrier()
     if ranks.device.type == "cuda":
         free = torch.cuda.mem_get_info(ranks.device)[0]
     else:
@@ -201,9 +202,9 @@ def _twins(full: Trial) -> list[Trial]:
 
 def _run_trial(check: Check, trial: Trial) -> None:
     """Touches the verdict only once no Setback can come any more."""
-    accuracy, harness, rank = check.accuracy, check.harness, check.harness.ranks.rank
+    accuracy, harness = check.accuracy, check.harness
     try:
-        reference = harness.run(partial(plain.run_reference, trial, rank))
+        reference = harness.run(partial(plain.run_reference, trial))
     except Setback as setback:  # the eager arm ran, so the fault is fp64's or the twin's
         raise replace(setback, cause=f"the model does not run in fp64: {setback.cause}") from None
     had_dropout, is_random = _find_randomness(trial, harness)
@@ -214,7 +215,7 @@ def _run_trial(check: Check, trial: Trial) -> None:
                 accuracy.status, accuracy.scope = "eager_two_runs_differ", _scope(trial)
             _give_up(accuracy, "two eager runs on one batch differ, even in eval mode")
             return
-        reference = harness.run(partial(plain.run_reference, trial, rank))
+        reference = harness.run(partial(plain.run_reference, trial))
     yardstick = make_yardstick(trial, reference, harness)
     outcome = forgive_tips(trial, judge_trial(trial, trial.workload.config.arms, yardstick, harness), harness)
     if outcome.tokens is not None:
@@ -224,7 +225,7 @@ def _run_trial(check: Check, trial: Trial) -> None:
 
 
 def _find_randomness(trial: Trial, harness: Harness) -> tuple[bool, bool]:
-    had_dropout, differs = harness.run(partial(plain.find_randomness, trial, harness.ranks.rank))
+    had_dropout, differs = harness.run(partial(plain.find_randomness, trial))
     return had_dropout, any(harness.ranks.gather(differs))
 
 
@@ -232,7 +233,7 @@ def _scope(trial: Trial) -> Literal["full", "reduced"]:
     return "full" if trial.depth is None else "reduced"
 
 
-def _describe_trial(check: Check, trial: Trial, outcome: Outcome, had_dropout: bool) -> None:
+def _describe_trial(check: Check, trial: Trial, outcome: TrialResult, had_dropout: bool) -> None:
     accuracy, config = check.accuracy, trial.workload.config
     accuracy.scope = _scope(trial)
     accuracy.tensors = len(names_of(finding for each in outcome.judged for finding in each.findings))
@@ -261,7 +262,7 @@ def _describe_trial(check: Check, trial: Trial, outcome: Outcome, had_dropout: b
             "the reference is in eval mode, since the model draws random numbers in training"
         )
         accuracy.not_checked.append("training mode against fp64")
-    elif had_dropout and config.task == "train":
+    elif had_dropout and config.trains:
         everywhere = config.accuracy == "only"
         accuracy.not_checked.append(
             "dropout, which accuracy=only switches off" if everywhere else "dropout against fp64"
@@ -277,7 +278,7 @@ def _describe_trial(check: Check, trial: Trial, outcome: Outcome, had_dropout: b
         )
 
 
-def _conclude(check: Check, trial: Trial, outcome: Outcome, yardstick: Yardstick) -> None:
+def _conclude(check: Check, trial: Trial, outcome: TrialResult, yardstick: Yardstick) -> None:
     accuracy, ranks = check.accuracy, check.harness.ranks
     accuracy.baseline_error = max(
         filter(None, ranks.gather(typical_error(yardstick.baselines[0]))), default=None

@@ -7,22 +7,25 @@ import torch
 from torch import nn
 
 from distbench.accuracy.sketch import CHUNK_ELEMENTS, as_real
-from distbench.parallel.strategy import local, reshard
+from distbench.parallel.strategy import Strategy, local
 
 _FP32_UNITS = 8  # fp32 products add up thousands of terms, so one unit would be less than their rounding
 _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
 @contextmanager
-def nudged(model: nn.Module, products: torch.dtype, seed: int) -> Iterator[None]:
+def nudged(
+    model: nn.Module, products: torch.dtype, seed: int, strategy: Strategy | None = None
+) -> Iterator[None]:
     """Flips the last bits that the matrix products see, at random. Flipping them again undoes it exactly."""
-    _flip(model, products, seed)
+    _flip(model, products, seed, strategy)
     yield
-    _flip(model, products, seed)
+    _flip(model, products, seed, strategy)
 
 
-def _flip(model: nn.Module, products: torch.dtype, seed: int) -> None:
-    reshard(model)
+def _flip(model: nn.Module, products: torch.dtype, seed: int, strategy: Strategy | None) -> None:
+    if strategy:
+        strategy.reshard(model)
     unit = torch.finfo(products).eps * (_FP32_UNITS if products == torch.float32 else 1)
     generator = torch.Generator().manual_seed(seed)  # alike on all ranks, so that replicas stay alike
     for parameter in model.parameters():

@@ -4,29 +4,31 @@ Nothing here communicates but `mean_over_ranks`, so all else may fail on some ra
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass, field
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from distbench.accuracy.float64 import TooLarge, in_float64, widened
-from distbench.accuracy.observe import Leader, infer, sketch_outputs, sketch_state
+from distbench.accuracy.observe import sketch_outputs, sketch_state
 from distbench.accuracy.shards import add_over_ranks
 from distbench.accuracy.sketch import as_real, sketch, sketch_part
 from distbench.accuracy.tolerance import Sketches, deviations, kind_of
-from distbench.config.schema import SHARDED
 from distbench.data.batches import Batch
 from distbench.data.labels import CrossEntropies
 from distbench.models.blueprint import loss_of
 from distbench.models.weights import seed_everything
-from distbench.parallel.state import restore_state, save_state
-from distbench.runtime.precision import cast, map_tensors
-from distbench.runtime.ranks import Ranks
-from distbench.workload.prepare import Workload, build_plain, count_parameters
-from distbench.workload.tasks.infer import without_labels
+from distbench.parallel.mesh import SHARD, Mesh
+from distbench.parallel.state import State
+from distbench.runtime.nested import map_tensors
+from distbench.runtime.precision import cast
+from distbench.transforms.transform import Role
+from distbench.workload.assemble import build_plain, count_parameters
+from distbench.workload.tasks import make_task
+from distbench.workload.tasks.task import Leader, Observer
+from distbench.workload.workload import Workload
 
 _RANDOM_SETTINGS = ("drop", "jitter")
 # Bytes a parameter in training.
@@ -41,15 +43,14 @@ class Trial:
 
     workload: Workload
     depth: int | None
-    loss_scale: float
     memory: int  # that it may use on each rank
     in_eval_mode: bool = False
     weights: dict[str, Tensor] | None = None  # in place of the initial ones
     state: dict[str, Any] = field(default_factory=dict)
     step: int = 0  # whose batches it takes
 
-    def batches(self, rank: int) -> list[Batch]:
-        return self.workload.step_batches(self.step, rank)
+    def batches(self) -> list[Batch]:
+        return self.workload.step_batches(self.step)
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,14 @@ def steady(model: nn.Module, trial: Trial) -> bool:
 def fits(trial: Trial) -> bool:
     """Whether the parameters of the trial's largest stage fit. Activations are counted as they come."""
     workload = trial.workload
-    shards = workload.mesh_shape[-1] if workload.config.parallel.name in SHARDED else 1
-    each = max(_REFERENCE_BYTES, _MOVED_BYTES + _ARM_BYTES / shards) if workload.config.task == "train" else 8
+    shards = workload.strategy.mesh.size(SHARD)
+    each = max(_REFERENCE_BYTES, _MOVED_BYTES + _ARM_BYTES / shards) if workload.config.trains else 8
     return each * count_parameters(workload, trial.depth) <= trial.memory
 
 
-def run_reference(trial: Trial, rank: int) -> Reference:
+def run_reference(trial: Trial) -> Reference:
     """Runs this rank's rows. The loss and the gradients are sums over their tokens."""
-    workload, task = trial.workload, trial.workload.config.task
+    workload, trains = trial.workload, trial.workload.config.trains
     device = torch.device("cpu") if workload.device.type == "mps" else workload.device  # MPS has no fp64
     if not fits(trial):
         raise TooLarge
@@ -97,30 +98,18 @@ def run_reference(trial: Trial, rank: int) -> Reference:
         # Rounded first, so that the reference is exact arithmetic on the very numbers that the arms get.
         return widened(value.to(workload.precision.weights) if value.is_floating_point() else value)
 
-    model = _build(trial, device, exact)
+    model = _build(trial, device, exact, "reference")
     for part in model.modules():
         for key, buffer in part.named_buffers(recurse=False):
             setattr(part, key, widened(buffer))
     _load_state(model, trial, device, widened)
-    if hasattr(model, "set_experts_implementation"):
-        model.set_experts_implementation("eager")  # type: ignore[operator]  # grouped_mm has no fp64
-    batches = map_tensors(trial.batches(rank), lambda value: widened(value.to(device)))
+    batches = map_tensors(trial.batches(), lambda value: widened(value.to(device)))
     # Backward needs about as much again as forward saved.
     parameters = sum(parameter.numel() for parameter in model.parameters())
-    most_saved = (trial.memory - parameters * (_REFERENCE_BYTES if task == "train" else 8)) // 2
+    most_saved = (trial.memory - parameters * (_REFERENCE_BYTES if trains else 8)) // 2
     context = partial(in_float64, workload.precision.products, most_saved)
-    state, leader, tokens = save_state(model), Leader(), []
-    if task == "generate":
-        from distbench.workload.decoding import encoder_paths
-
-        # Around the model alone: the search must draw and round as it does for the arms.
-        for part in map(model.get_submodule, ["", *encoder_paths(model)]):
-            part.forward = _unless_generating(part.forward, context)
-        found = infer(model, workload, batches[0], leader, plain=True)
-    elif task == "infer":
-        with torch.no_grad(), context():
-            found = sketch_outputs(model(**without_labels(batches[0], workload)))
-    else:
+    state, leader, tokens = State(model), Leader(), []
+    if trains:
         losses = []
         for batch in batches:
             with context(), CrossEntropies() as seen:
@@ -128,7 +117,10 @@ def run_reference(trial: Trial, rank: int) -> Reference:
             tokens.append(_tokens(batch, seen, workload))
             losses.append(_backward(loss, tokens[-1], 1.0))
         found = _sketch_step(model, losses, 1.0)
-    return Reference(found | sketch_state(model, state), tokens, leader)
+    else:
+        observer = Observer(sketch_outputs, leader, plain=True, around=context)
+        found = make_task(model, workload).checked_outputs(batches, observer)
+    return Reference(found | sketch_state(state), tokens, leader)
 
 
 def _tokens(batch: Batch, seen: CrossEntropies, workload: Workload) -> float:
@@ -140,17 +132,8 @@ def _tokens(batch: Batch, seen: CrossEntropies, workload: Workload) -> float:
     return float(workload.labelling.count(batch)) if workload.labelling else 1.0
 
 
-def _unless_generating(forward: Callable[..., Any], context: Callable[[], Any]) -> Callable[..., Any]:
-    @wraps(forward)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        with nullcontext() if "run" in kwargs else context():
-            return forward(*args, **kwargs)
-
-    return wrapped
-
-
 def run_baseline(
-    trial: Trial, rank: int, shares: list[float], leader: Leader, nudge: float = 0.0, nudge_seed: int = 0
+    trial: Trial, shares: list[float], leader: Leader, nudge: float = 0.0, nudge_seed: int = 0
 ) -> Sketches:
     """Runs plain eager code. `nudge` moves each weight by that part of itself, at random."""
     workload = trial.workload
@@ -162,19 +145,20 @@ def run_baseline(
             return value * (1 + nudge * torch.empty_like(value).normal_(generator=generator))
         return value
 
-    model = _build(trial, workload.device, convert)
+    model = _build(trial, workload.device, convert, "baseline")
     _load_state(model, trial, workload.device, lambda value: value)
-    state, batches = save_state(model), trial.batches(rank)
-    if workload.config.task == "train":
+    state, batches = State(model), trial.batches()
+    if workload.config.trains:
         losses = []
         for batch, share in zip(batches, shares, strict=True):
             with workload.precision.autocast(workload.device):
                 loss = loss_of(model(**batch))
-            losses.append(_backward(loss, share, trial.loss_scale))
-        found = _sketch_step(model, losses, trial.loss_scale)
+            losses.append(_backward(loss, share, workload.loss_scale))
+        found = _sketch_step(model, losses, workload.loss_scale)
     else:
-        found = infer(model, workload, batches[0], leader, plain=True)
-    return found | sketch_state(model, state)
+        observer = Observer(sketch_outputs, leader, plain=True)
+        found = make_task(model, workload).checked_outputs(batches, observer)
+    return found | sketch_state(state)
 
 
 def build_baseline(trial: Trial) -> nn.Module:
@@ -184,18 +168,18 @@ def build_baseline(trial: Trial) -> nn.Module:
     )
 
 
-def find_randomness(trial: Trial, rank: int) -> tuple[bool, bool]:
-    """(had dropout, still differs from run to run without it)."""
+def find_randomness(trial: Trial) -> tuple[bool, bool]:
+    """Returns (had dropout, still differs from run to run without it)."""
     workload = trial.workload
     model = build_baseline(trial)
     had_dropout = steady(model, trial)
-    state, batch = save_state(model), trial.batches(rank)[0]
+    state, batch = State(model), trial.batches()[0]
     runs = []
     for attempt in range(2):
-        restore_state(model, state)
-        seed_everything(workload.config.seed, rank, attempt)
+        state.restore()
+        seed_everything(workload.config.seed, workload.dp_rank, attempt)
         with (
-            torch.set_grad_enabled(workload.config.task == "train"),
+            torch.set_grad_enabled(workload.config.trains),
             workload.precision.autocast(workload.device),
         ):
             runs.append(sketch_outputs(model(**batch)))
@@ -208,19 +192,19 @@ def differ(first: Sketches, second: Sketches, dtype: torch.dtype) -> bool:
     return any(gap.error > 4 * torch.finfo(dtype).eps * gap.size for gap in gaps)
 
 
-def mean_over_ranks(sketches: Sketches, ranks: Ranks, divisor: float) -> Sketches:
+def mean_over_ranks(sketches: Sketches, mesh: Mesh, divisor: float) -> Sketches:
     """Makes the gradients those of all ranks' rows, by a plain sum that shares nothing with FSDP."""
     gradients = {name: each for name, each in sketches.items() if kind_of(name) == "gradient"}
     if not gradients:
         return sketches
-    if ranks.world_size > 1:
-        gradients = add_over_ranks(gradients, torch.device("cpu"), ranks.control)
-    means = {name: each.scaled(1 / divisor / ranks.world_size) for name, each in gradients.items()}
+    if mesh.dp_size > 1:
+        gradients = add_over_ranks(gradients, torch.device("cpu"), mesh.ranks.control)
+    means = {name: each.scaled(1 / divisor / mesh.dp_size) for name, each in gradients.items()}
     return sketches | means | {"loss": sketches["loss"].scaled(1 / divisor)}
 
 
-def _build(trial: Trial, device: torch.device, convert: Callable[[Tensor], Tensor]) -> nn.Module:
-    model = build_plain(trial.workload, device, convert, trial.depth, trial.weights)
+def _build(trial: Trial, device: torch.device, convert: Callable[[Tensor], Tensor], role: Role) -> nn.Module:
+    model = build_plain(trial.workload, device, convert, trial.depth, trial.weights, role)
     steady(model, trial)
     return model
 

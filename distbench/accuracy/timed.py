@@ -12,7 +12,7 @@ from statistics import median
 import torch
 
 from distbench.accuracy.nudge import nudged
-from distbench.accuracy.observe import Leader, observe
+from distbench.accuracy.observe import observe
 from distbench.accuracy.reference import differ
 from distbench.accuracy.tolerance import (
     NOISE_MULTIPLE,
@@ -25,9 +25,11 @@ from distbench.accuracy.tolerance import (
     typical_error,
 )
 from distbench.data.batches import Batch
-from distbench.measure.steps import Stepper
+from distbench.measure.steps import Harness
 from distbench.models.weights import seed_everything
-from distbench.parallel.state import State, restore_state, save_state
+from distbench.parallel.state import State
+from distbench.workload.tasks.task import Leader, Task
+from distbench.workload.workload import Workload
 
 _MOST_NUDGES = 4
 _MOST_DRAWS = 8  # where each pass draws other masks, so that the noise is itself noisy
@@ -52,28 +54,30 @@ class Comparison:
     not_finite: set[str] = field(default_factory=set)  # in the eager arm, so there is nothing to go by
 
 
-def compare_arms(stepper: Stepper) -> Comparison:
-    """Takes the last batch that the model has seen, at each timed length. It leaves the model as it was."""
-    workload, model, comparison = stepper.workload, stepper.task.model, Comparison()
-    state = save_state(model)
+def compare_arms(task: Task, harness: Harness, step: int) -> Comparison:
+    """Compares them on the batches of that step, at each timed length. It leaves the model as it was."""
+    workload, model, comparison = task.workload, task.model, Comparison()
+    state = State(model, workload.strategy)
     for length in workload.config.lengths:
-        batches = workload.step_batches(stepper.drawn - 1, stepper.ranks.rank, length)
-        moves = _compare(stepper, batches, state, comparison)
+        batches = workload.step_batches(step, length)
+        moves = _compare(task, harness, batches, state, comparison)
     # A fault may depend on a counter, so look once more from the next state.
-    if any(stepper.ranks.gather(moves)):
-        _compare(stepper, batches, save_state(model), comparison)
+    if any(harness.ranks.gather(moves)):
+        _compare(task, harness, batches, State(model, workload.strategy), comparison)
     model.zero_grad()
-    restore_state(model, state)
+    state.restore()
     return comparison
 
 
-def _compare(stepper: Stepper, batches: list[Batch], state: State, comparison: Comparison) -> bool:
+def _compare(
+    task: Task, harness: Harness, batches: list[Batch], state: State, comparison: Comparison
+) -> bool:
     """Adds to `comparison`, and returns whether a pass moves the model's state."""
-    config, ranks, dtype = stepper.workload.config, stepper.ranks, stepper.workload.precision.products
+    config, ranks, dtype = task.workload.config, harness.ranks, task.workload.precision.products
     leader = Leader()
 
     def run(arm: str, draw: int = 0) -> Sketches:
-        return observe(stepper, arm, batches, state, leader, draw)
+        return observe(task, harness, arm, batches, state, leader, draw)
 
     def fails(findings: list[Finding]) -> bool:
         return any(ranks.gather(bool(failures(findings))))
@@ -83,17 +87,17 @@ def _compare(stepper: Stepper, batches: list[Batch], state: State, comparison: C
     comparison.not_finite |= {name for name, each in eager.items() if not each.values.isfinite().all()}
     eager = {name: each for name, each in eager.items() if name not in comparison.not_finite}
     looks, noises = [deviations(compiled, eager)], [deviations(eager, eager)]
-    judge_look = partial(_judge, noises=noises, dtype=dtype, training=config.task == "train")
+    judge_look = partial(_judge, noises=noises, dtype=dtype, training=config.trains)
     findings = judge_look(looks[0])
     if fails(findings):
         keeps_draws = config.compile.name in _KEEP_DRAWS or config.model.eager_random
-        drew_apart = not (keeps_draws and after_eager == after_compiled) and _drew(stepper, after_eager)
+        drew_apart = not (keeps_draws and after_eager == after_compiled) and _drew(task.workload, after_eager)
         # Generation draws only to choose tokens. Other draws may change nothing too, as LayerDrop's at 0.
-        other_masks = config.task != "generate" and any(ranks.gather(drew_apart))
+        other_masks = not config.generates and any(ranks.gather(drew_apart))
         other_masks = other_masks and any(ranks.gather(_draws_matter(eager, run("eager", draw=1), dtype)))
         comparison.other_masks |= other_masks
         for nudge in range(1, 1 + (_MOST_DRAWS if other_masks else _MOST_NUDGES)):
-            with nudged(stepper.task.model, dtype, nudge):
+            with nudged(task.model, dtype, nudge, task.workload.strategy):
                 again = run("eager", nudge * other_masks)
                 noises.append(deviations(again, eager))
                 findings = judge_look(looks[0], other_masks)
@@ -131,10 +135,10 @@ def _random_state(device: torch.device) -> list[bytes]:
     return [state.numpy().tobytes() for state in states]
 
 
-def _drew(stepper: Stepper, after: list[bytes]) -> bool:
+def _drew(workload: Workload, after: list[bytes]) -> bool:
     """Whether the pass that left this state drew any random number."""
-    seed_everything(stepper.workload.config.seed, stepper.ranks.rank, 0)
-    return after != _random_state(stepper.ranks.device)
+    seed_everything(workload.config.seed, workload.dp_rank, 0)
+    return after != _random_state(workload.device)
 
 
 def _draws_matter(first: Sketches, second: Sketches, dtype: torch.dtype) -> bool:

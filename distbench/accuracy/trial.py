@@ -4,49 +4,28 @@ Any part may raise Setback, on all ranks at once.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeVar
 
 import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 
 from distbench.accuracy import reference as plain
-from distbench.accuracy.observe import Leader, observe, task_for_check
+from distbench.accuracy.observe import observe
 from distbench.accuracy.reference import Reference, Trial
 from distbench.accuracy.shards import whole_weights
 from distbench.accuracy.tolerance import Deviations, Finding, Sketches, deviations, failures, is_exact, judge
 from distbench.accuracy.update import judge_update
-from distbench.compile.compiler import Compiler
-from distbench.guard.job import Job
-from distbench.measure.steps import Stepper
-from distbench.parallel import strategy as parallel
-from distbench.parallel.state import moved_state, restore_state, save_state
-from distbench.runtime.attempts import attempt
-from distbench.runtime.ranks import Ranks
-from distbench.runtime.resources import release_memory
-from distbench.workload.prepare import build_model
+from distbench.measure.steps import Harness
+from distbench.parallel.state import State
+from distbench.parallel.strategy import local
+from distbench.workload.assemble import build_model
+from distbench.workload.tasks import make_task
+from distbench.workload.tasks.task import Leader
 from distbench.workload.tasks.train import Training
 
-T = TypeVar("T")
 REFERENCE, MOVED_REFERENCE = "fp64", "fp64 after a step"
 _NUDGE = 8 * torch.finfo(torch.float32).eps
-
-
-@dataclass(frozen=True)
-class Harness:
-    ranks: Ranks
-    compiler: Compiler
-    job: Job
-
-    def run(self, work: Callable[[], T], communicates: bool = False) -> T:
-        """Runs one stage, and frees its models: hooks tie them into cycles."""
-        self.job.step("eager")
-        value = attempt(work, self.ranks, communicates)
-        release_memory(self.ranks.device)
-        return value
 
 
 @dataclass(frozen=True)
@@ -78,7 +57,7 @@ class _Seen:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     judged: list[Judged]
     nudged: bool  # the baseline ran again, with its weights nudged
     tokens: list[list[int]] | None
@@ -86,9 +65,9 @@ class Outcome:
 
 
 def make_yardstick(trial: Trial, reference: Reference, harness: Harness) -> Yardstick:
-    ranks = harness.ranks
-    tokens_a_rank = sum(ranks.gather(sum(reference.tokens))) / ranks.world_size or 1.0
-    exact = plain.mean_over_ranks(reference.sketches, ranks, tokens_a_rank)
+    mesh = trial.workload.strategy.mesh
+    tokens_a_rank = sum(harness.ranks.gather(sum(reference.tokens))) / mesh.dp_size or 1.0
+    exact = plain.mean_over_ranks(reference.sketches, mesh, tokens_a_rank)
     yardstick = Yardstick(
         trial, exact, [tokens / tokens_a_rank for tokens in reference.tokens], reference.leader
     )
@@ -96,7 +75,7 @@ def make_yardstick(trial: Trial, reference: Reference, harness: Harness) -> Yard
     return yardstick
 
 
-def judge_trial(trial: Trial, arms: Sequence[str], yardstick: Yardstick, harness: Harness) -> Outcome:
+def judge_trial(trial: Trial, arms: Sequence[str], yardstick: Yardstick, harness: Harness) -> TrialResult:
     """`trial` may differ from the yardstick's in what the plain model does not have, such as sharding."""
     seen = harness.run(partial(_run_arms, trial, arms, yardstick.leader, harness), communicates=True)
     findings = _judge(seen.sketches, yardstick, harness)
@@ -109,10 +88,10 @@ def judge_trial(trial: Trial, arms: Sequence[str], yardstick: Yardstick, harness
             1, Judged("eager", MOVED_REFERENCE, _judge({"eager": sketches}, later, harness)["eager"])
         )
         nudged |= len(later.baselines) > 1
-    return Outcome(judged, nudged, seen.tokens)
+    return TrialResult(judged, nudged, seen.tokens)
 
 
-def forgive_tips(trial: Trial, outcome: Outcome, harness: Harness) -> Outcome:
+def forgive_tips(trial: Trial, outcome: TrialResult, harness: Harness) -> TrialResult:
     """Gives a compiled arm that fails in half precision two more batches, at the same tolerance.
 
     It rounds otherwise than the baseline, and so may send a token to another expert. That spoils a few
@@ -141,23 +120,24 @@ def forgive_tips(trial: Trial, outcome: Outcome, harness: Harness) -> Outcome:
 
 
 def _fresh_yardstick(trial: Trial, harness: Harness) -> Yardstick:
-    return make_yardstick(
-        trial, harness.run(partial(plain.run_reference, trial, harness.ranks.rank)), harness
-    )
+    return make_yardstick(trial, harness.run(partial(plain.run_reference, trial)), harness)
 
 
 def match_tokens(found: list[list[int]], trial: Trial, harness: Harness) -> tuple[int, int]:
-    """(tokens that match unsharded eager generation in place, tokens compared), over all ranks."""
-    ranks = harness.ranks
-    wanted = harness.run(lambda: _free_run(plain.build_baseline(trial), trial, ranks.rank, plain=True))
+    """Counts the tokens that match unsharded eager generation in place, and those compared, on all ranks."""
+    ranks, batch = harness.ranks, trial.batches()[0]
+    wanted = harness.run(
+        lambda: make_task(plain.build_baseline(trial), trial.workload).free_run(batch, plain=True)
+    )
     pairs = list(zip(found, wanted, strict=True))
     matching = sum(a == b for ours, theirs in pairs for a, b in zip(ours, theirs, strict=False))
     return sum(ranks.gather(matching)), sum(ranks.gather(sum(max(map(len, pair)) for pair in pairs)))
 
 
 def _add_baseline(yardstick: Yardstick, harness: Harness, nudge: float = 0.0, seed: int = 0) -> None:
-    arguments = (yardstick.trial, harness.ranks.rank, yardstick.shares, yardstick.leader, nudge, seed)
-    found = plain.mean_over_ranks(harness.run(partial(plain.run_baseline, *arguments)), harness.ranks, 1.0)
+    trial = yardstick.trial
+    own = harness.run(partial(plain.run_baseline, trial, yardstick.shares, yardstick.leader, nudge, seed))
+    found = plain.mean_over_ranks(own, trial.workload.strategy.mesh, 1.0)
     yardstick.baselines.append(deviations(found, yardstick.exact))
 
 
@@ -182,42 +162,32 @@ def _judge(by_arm: dict[str, Sketches], yardstick: Yardstick, harness: Harness) 
 
 
 def _run_arms(trial: Trial, arms: Sequence[str], leader: Leader, harness: Harness) -> _Seen:
-    workload, ranks, seen = trial.workload, harness.ranks, _Seen()
-    model = build_model(workload, ranks, harness.compiler, trial.depth)
+    workload, strategy, seen = trial.workload, trial.workload.strategy, _Seen()
+    model = build_model(workload, harness.compiler, trial.depth)
     plain.steady(model, trial)
-    if isinstance(model, DistributedDataParallel):
-        model.broadcast_buffers = False  # each rank's reference knows only its own
-    state, batches = save_state(model), trial.batches(ranks.rank)
-    trained = {name: p for name, p in parallel.plain_parameters(model).items() if p.requires_grad}
-    initial = {
-        name: parallel.local(p).clone() for name, p in trained.items() if workload.config.task == "train"
-    }
+    strategy.keep_buffers_apart(model)  # each rank's reference knows only its own
+    state, batches = State(model, strategy), trial.batches()
+    trained = {name: p for name, p in strategy.parameters(model).items() if p.requires_grad}
+    initial = {name: local(p).clone() for name, p in trained.items() if workload.config.trains}
 
     def run_arm(arm: str) -> None:
-        parallel.reshard(model)
+        strategy.reshard(model)
         for name, value in initial.items():
-            parallel.local(trained[name]).copy_(value)
-        task = task_for_check(model, workload, trial.loss_scale)
-        stepper = Stepper(task, workload, ranks, harness.compiler, harness.job)
-        seen.sketches[arm] = observe(stepper, arm, batches, state, leader)
+            local(trained[name]).copy_(value)
+        task = make_task(model, workload)
+        seen.sketches[arm] = observe(task, harness, arm, batches, state, leader)
         if isinstance(task, Training):
             seen.updates[arm] = judge_update(task, initial)
             if arm == "eager":
                 task.optimizer.state.clear()  # which makes room for the whole weights
-                moved = replace(trial, weights=whole_weights(task, ranks), state=moved_state(model, state))
-                seen.moved = moved, observe(stepper, arm, batches, save_state(model), leader)
+                moved = replace(trial, weights=whole_weights(task), state=state.moved())
+                seen.moved = moved, observe(task, harness, arm, batches, State(model, strategy), leader)
                 model.zero_grad()
 
     for arm in arms:
         run_arm(arm)
-    if workload.config.task == "generate":
-        restore_state(model, state)
+    if workload.config.generates:
+        state.restore()
         with harness.compiler.arm(arms[-1]):
-            seen.tokens = _free_run(model, trial, ranks.rank, plain=False)
+            seen.tokens = make_task(model, workload).free_run(batches[0], plain=False)
     return seen
-
-
-def _free_run(model: nn.Module, trial: Trial, rank: int, plain: bool) -> list[list[int]]:
-    from distbench.measure.generation import free_run  # transformers takes seconds to import
-
-    return free_run(model, trial.workload, trial.batches(rank)[0], plain)

@@ -39,8 +39,8 @@ def _judge_one(
     tensors = (after, before) if gradient is None else (after, before, gradient.to_dense())
     sums = torch.zeros(3, dtype=torch.float64, device=device)
     for chunks in zip(*(as_real(tensor).flatten().split(CHUNK_ELEMENTS) for tensor in tensors), strict=True):
-        found, start, *slope = (chunk.to(device).double() for chunk in chunks)
-        step = _step(start, slope[0], optimizer, rate) if slope else torch.zeros_like(start)
+        found, start, *given = (chunk.to(device).double() for chunk in chunks)
+        step = _step(start, given[0], optimizer, rate) if given else torch.zeros_like(start)
         exact = start - step
         difference = found - exact
         sums += torch.stack([difference @ difference, exact @ exact, step @ step])

@@ -25,8 +25,8 @@ from distbench.compile.flatten import flatten
 from distbench.compile.router_logits import collects_router_logits, with_plain_collector
 from distbench.config.schema import EXPORTED, CompileConfig
 from distbench.errors import BadInput, InvalidRun, first_line, unknown
+from distbench.models.layout import encoder_paths
 from distbench.results.record import Compilation
-from distbench.transforms import checkpointing
 
 # Blocks share their code, and dynamo's limit is per code object: each variant of a block (encoder,
 # decoder, dropout on or off, frozen weights) uses up one of the default 8.
@@ -66,25 +66,12 @@ def uses_cuda_graphs(settings: CompileConfig, device: torch.device) -> bool:
     return device.type == "cuda" and (settings.mode in _CUDA_GRAPH_MODES or settings.name == "cudagraphs")
 
 
-def keep_eager(module: nn.Module, methods: list[str]) -> None:
-    """Makes each Class.method a graph break instead of something to trace."""
-    for method in methods:
-        class_name, _, name = method.rpartition(".")
-        owners = [
-            part for part in module.modules() if type(part).__name__ == class_name and hasattr(part, name)
-        ]
-        if not owners:
-            raise BadInput(f"model.eager_methods: no module of this model has {method}")
-        for owner in owners:
-            setattr(owner, name, torch.compiler.disable(getattr(owner, name)))
-
-
-def resolve_settings(settings: CompileConfig, task: str, device: torch.device) -> CompileConfig:
+def resolve_settings(settings: CompileConfig, generates: bool, device: torch.device) -> CompileConfig:
     if settings.decompose_mm and device.type != "cpu":
         raise BadInput("compile.decompose_mm is for device=cpu")
     if settings.decompose_mm is not None:
         return settings
-    pays = (settings.name, task, device.type) == ("inductor", "generate", "cpu")
+    pays = generates and (settings.name, device.type) == ("inductor", "cpu")
     return replace(settings, decompose_mm=True) if pays else settings
 
 
@@ -107,15 +94,15 @@ class Compiler:
     in_compiled_arm: bool = False
     fell_back: set[str] = field(default_factory=set)  # modules that ran no graph in a compiled arm
     ragged: bool = False  # batches of one seq_len have differed in shape
+    checkpoint_file: str | None = None  # where the frames begin that dynamo compiles whole or not at all
     _programs: dict[tuple[str, int], list[Program]] = field(default_factory=dict)
 
     def apply(self, module: nn.Module, blocks: list[str], generates: bool = False) -> None:
         """Compiles forward alone, which leaves FSDP's hooks outside the graph."""
         self.scope = "block" if self.settings.scope == "block" and blocks else "model"
         paths = blocks if self.scope == "block" else [""]
-        if generates:  # these import transformers
-            from distbench.compile.layer_view import as_first_layer
-            from distbench.workload.decoding import encoder_paths
+        if generates:
+            from distbench.compile.layer_view import as_first_layer  # transformers takes seconds to import
 
             paths = paths if self.scope == "block" else ["", *encoder_paths(module)]
         collects = self.scope == "block" and collects_router_logits(module)
@@ -212,13 +199,30 @@ class Compiler:
         finally:
             self.in_compiled_arm = False
         if name == "compiled" and self.calls == before:
-            raise InvalidRun(f"no compiled code ran in the compiled arm; {_why_eager(breaks)}")
+            raise InvalidRun(f"no compiled code ran in the compiled arm; {self._why_eager(breaks)}")
         if name == "compiled" and self.fell_back:
             raise InvalidRun(
-                f"{min(self.fell_back)} fell back to eager in the compiled arm; {_why_eager(breaks)}"
+                f"{min(self.fell_back)} fell back to eager in the compiled arm; {self._why_eager(breaks)}"
             )
         if name == "eager" and self.calls != before:
             raise InvalidRun("compiled code ran in the eager arm")
+
+    def _why_eager(self, earlier_breaks: int) -> str:
+        breaks = [found for found in graph_break_reasons[earlier_breaks:] if found.user_stack]
+        if not breaks:
+            return (
+                "dynamo is switched off there, or found nothing to compile. compile=none measures eager alone"
+            )
+        # Dynamo resumes after most breaks, but gives up on a whole checkpoint that holds one.
+        fatal = [found for found in breaks if found.user_stack[0].filename == self.checkpoint_file]
+        found = (fatal or breaks)[-1]
+        place = found.user_stack[-1]
+        detail = re.search("Explanation: (.*)", found.reason)
+        reason = first_line(Exception(found.reason)) + (f": {detail[1][:200].rstrip('.')}" if detail else "")
+        told = f"the graph breaks in {place.name} ({place.filename}:{place.lineno}): {reason}"
+        if fatal:
+            return f"{told}. A checkpointed block compiles whole or not at all, so use checkpointing=none"
+        return f"{told}. compile=none measures eager alone"
 
     def why_recompiled(self) -> str:
         """The guard that failed. Dynamo lists one for each graph that it had, and only when it recompiles."""
@@ -250,22 +254,6 @@ class Compiler:
             cache_hits=counters["inductor"]["fxgraph_cache_hit"] if cached else None,
             cache_misses=counters["inductor"]["fxgraph_cache_miss"] if cached else None,
         )
-
-
-def _why_eager(earlier_breaks: int) -> str:
-    breaks = [found for found in graph_break_reasons[earlier_breaks:] if found.user_stack]
-    if not breaks:
-        return "dynamo is switched off there, or found nothing to compile. compile=none measures eager alone"
-    # Dynamo resumes after most breaks, but gives up on a whole checkpoint that holds one.
-    fatal = [found for found in breaks if found.user_stack[0].filename == checkpointing.__file__]
-    found = (fatal or breaks)[-1]
-    place = found.user_stack[-1]
-    detail = re.search("Explanation: (.*)", found.reason)
-    reason = first_line(Exception(found.reason)) + (f": {detail[1][:200].rstrip('.')}" if detail else "")
-    told = f"the graph breaks in {place.name} ({place.filename}:{place.lineno}): {reason}"
-    if fatal:
-        return f"{told}. A checkpointed block compiles whole or not at all, so use checkpointing=none"
-    return f"{told}. compile=none measures eager alone"
 
 
 @contextmanager

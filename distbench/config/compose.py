@@ -20,8 +20,10 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from distbench.common.textfile import read_text
+from distbench.config.command_line import read_settings
 from distbench.config.keys import Role
-from distbench.config.schema import FOREIGN, Config, known_keys, parse_config, unknown_key
+from distbench.config.rules import parse_config
+from distbench.config.schema import FOREIGN, Config, known_keys, unknown_key
 from distbench.errors import BadInput, first_line, unknown
 
 GROUPS = ("model", "parallel", "compile")
@@ -82,12 +84,8 @@ def _split(overrides: Sequence[str], user_dir: Path) -> tuple[list[str], dict[st
     selections: dict[str, str] = {}
     values: dict[str, Any] = {}
     for override in overrides:
-        key, equals, text = override.partition("=")
+        [(key, text)] = read_settings([override]).items()
         key = key.lstrip("+")
-        if not equals or not key:
-            raise BadInput(f"{override!r} is not KEY=VALUE")
-        if not text:
-            raise BadInput(f"{key}= has no value")
         if key == "compile" and text not in choices(key, user_dir):
             values["compile.name"] = _value(key, text)  # any back end that dynamo knows; checked there
         elif key in GROUPS or (key.isidentifier() and (user_dir / key).is_dir()):

@@ -1,12 +1,11 @@
-"""The typed config, and every refusal that needs neither torch nor the model."""
+"""The keys of a run and their types. rules.py refuses the combinations that cannot work."""
 
 from dataclasses import dataclass, field, fields, is_dataclass
-from functools import cache
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
-from distbench.common.units import parse_size
+from distbench.config.strategies import STRATEGIES, Traits
 from distbench.errors import BadInput, unknown
 
 MAX_STEPS = 100_000
@@ -25,7 +24,6 @@ Kind = Literal[
 ]
 TEXT_KINDS = ("causal_lm", "masked_lm", "seq2seq_lm")
 GENERATING_KINDS = ("causal_lm", "seq2seq_lm", "speech_seq2seq")
-SHARDED = ("fsdp", "hsdp", "fsdp1")
 EXPORTED = ("aoti", "onnx")
 # Back ends with a runtime and an allocator of their own. They neither train nor shard.
 FOREIGN = (*EXPORTED, "xla")
@@ -58,12 +56,16 @@ class ModelConfig(Schema):
 
 @dataclass(frozen=True)
 class ParallelConfig(Schema):
-    name: Literal["fsdp", "hsdp", "fsdp1", "ddp", "none"]
+    name: Literal[tuple(STRATEGIES)]  # type: ignore[valid-type]
     reshard_after_forward: bool = True
     replicate: Count | None = None
     cpu_offload: bool = False
     sync_micro_steps: bool = True
     find_unused_parameters: bool = False
+
+    @property
+    def traits(self) -> Traits:
+        return STRATEGIES[self.name]
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,14 @@ class Config(Schema):
     tuned: TunedConfig = TunedConfig()
 
     @property
+    def trains(self) -> bool:
+        return self.task == "train"
+
+    @property
+    def generates(self) -> bool:
+        return self.task == "generate"
+
+    @property
     def arms(self) -> tuple[str, ...]:
         return ("eager",) if self.compile.name == "none" else ("eager", "compiled")
 
@@ -186,26 +196,6 @@ def unknown_key(key: str) -> BadInput:
     return unknown("key", key, siblings or known_keys())
 
 
-@cache
-def _adapter() -> TypeAdapter[Config]:
-    return TypeAdapter(Config)
-
-
-def parse_config(values: dict[str, Any]) -> Config:
-    """Turns plain values into a Config, or raises BadInput."""
-    try:
-        config = _adapter().validate_python(values)
-    except ValidationError as error:
-        raise explain(error) from None
-    rules = (_model_rules, _export_rules, _parallel_rules, _step_rules, _generate_rules)
-    for refused, reason in (rule for listed in rules for rule in listed(config)):
-        if refused:
-            raise BadInput(reason)
-    if config.reference_memory is not None:
-        parse_size(config.reference_memory)
-    return config
-
-
 def explain(error: ValidationError, prefix: str = "") -> BadInput:
     problem = error.errors()[0]
     key = prefix + ".".join(str(part) for part in problem["loc"][:2])
@@ -214,125 +204,3 @@ def explain(error: ValidationError, prefix: str = "") -> BadInput:
     if problem["type"] == "missing":
         return BadInput(f"{key} is not set")
     return BadInput(f"{key}={problem['input']!r:.80}: {problem['msg'].replace('Input should', 'it must')}")
-
-
-def _model_rules(config: Config) -> list[tuple[object, str]]:
-    model = config.model
-    sources = [key for key in ("architecture", "hub", "build") if getattr(model, key)]
-    return [
-        (not sources and model.name == "hf", "model=hf needs model.hub=ID_OR_FOLDER"),
-        (not sources, f"model={model.name} needs model.build and model.batch, as dotted paths to functions"),
-        (
-            len(sources) > 1,
-            f"model={model.name} has both model.{' and model.'.join(sources)}; "
-            "use model=hf with model.hub, or model=custom with model.build",
-        ),
-        (model.build and not (model.batch or model.kind), "model.build needs model.batch, or model.kind"),
-        (model.architecture and not (model.batch or model.kind), "model.architecture needs model.kind"),
-        (model.pretrained and not model.hub, "model.pretrained=true needs model=hf and model.hub"),
-        (model.trust_remote_code and not model.hub, "model.trust_remote_code needs model=hf and model.hub"),
-        (
-            0 < min(config.lengths) < model.min_seq_len,
-            f"model={model.name} is another architecture below model.min_seq_len={model.min_seq_len}, "
-            f"and this run would use a length of {min(config.lengths)}",
-        ),
-        (not model.wrap, "model.wrap is empty; use model.wrap=root for a single unit"),
-        (
-            model.wrap != "size" and model.wrap_min_parameters != ModelConfig.wrap_min_parameters,
-            "model.wrap_min_parameters needs model.wrap=size",
-        ),
-        (
-            config.data != "synthetic" and (model.batch or model.kind not in (None, *TEXT_KINDS)),
-            f"model={model.name} does not read text, so data must be synthetic",
-        ),
-    ]
-
-
-def _parallel_rules(config: Config) -> list[tuple[object, str]]:
-    parallel = config.parallel
-    unsharded = parallel.name not in SHARDED
-    needs_shards = f"needs parallel=fsdp, hsdp or fsdp1, not {parallel.name}"
-    return [
-        (unsharded and not parallel.reshard_after_forward, f"parallel.reshard_after_forward {needs_shards}"),
-        (unsharded and parallel.cpu_offload, f"parallel.cpu_offload {needs_shards}"),
-        (unsharded and config.model.wrap == "size", f"model.wrap=size {needs_shards}"),
-        (parallel.replicate and parallel.name != "hsdp", "parallel.replicate needs parallel=hsdp"),
-        (
-            not parallel.sync_micro_steps and (config.grad_accum == 1 or parallel.name == "none"),
-            "parallel.sync_micro_steps=false needs grad_accum above 1 and a strategy that communicates",
-        ),
-        (
-            parallel.find_unused_parameters
-            and (config.task != "train" or parallel.name in ("fsdp1", "none")),
-            "parallel.find_unused_parameters needs task=train, and parallel=fsdp, hsdp or ddp",
-        ),
-        (
-            parallel.name == "fsdp1" and parallel.cpu_offload and config.grad_accum > 1,
-            "parallel=fsdp1 cannot accumulate gradients with cpu_offload; use parallel=fsdp",
-        ),
-    ]
-
-
-def _step_rules(config: Config) -> list[tuple[object, str]]:
-    compile_ = config.compile
-    changed = [f.name for f in fields(compile_)[1:] if getattr(compile_, f.name) != f.default]
-    of_inductor = [
-        key for key in changed if key in ("mode", "freezing", "cpp_wrapper", "decompose_mm", "cache")
-    ]
-    if compile_.name == "aoti":
-        of_inductor = [key for key in of_inductor if key != "freezing"]
-    training = config.task == "train"
-    return [
-        (compile_.name == "none" and changed, f"compile=none compiles nothing; drop {_keys(changed)}"),
-        (compile_.name != "inductor" and of_inductor, f"{_keys(of_inductor)} needs compile=inductor"),
-        (
-            compile_.freezing and (training or config.parallel.name != "none"),
-            "compile.freezing turns weights into constants, so it needs parallel=none and no training",
-        ),
-        (
-            compile_.dynamic and config.model.fixed_length,
-            f"compile.dynamic varies the length, and model={config.model.name} takes only one",
-        ),
-        (compile_.dynamic and config.seq_len < 8, "compile.dynamic needs seq_len of 8 or more to vary it"),
-        (not training and config.grad_accum > 1, "grad_accum needs task=train"),
-        (not training and config.checkpointing != "none", "checkpointing needs task=train"),
-        (not training and config.optimizer != "adamw", "optimizer needs task=train"),
-        (config.recipe == "stock" and config.tuned != TunedConfig(), "tuned.* needs recipe=tuned"),
-        (config.profile and config.accuracy == "only", "accuracy=only times nothing, so it cannot profile"),
-        (config.reference_memory and not config.accuracy, "reference_memory needs the accuracy check"),
-    ]
-
-
-def _export_rules(config: Config) -> list[tuple[object, str]]:
-    if config.compile.name not in FOREIGN:
-        return []
-    asked = f"compile={config.compile.name}"
-    return [
-        (config.task == "train", f"{asked} has no backward pass here; use task=infer or task=generate"),
-        (config.parallel.name != "none", f"{asked} runs one whole replica on each rank; use parallel=none"),
-        (
-            config.compile.name in EXPORTED and config.compile.scope != "model",
-            f"{asked} exports the whole model; drop compile.scope",
-        ),
-    ]
-
-
-def _generate_rules(config: Config) -> list[tuple[object, str]]:
-    settings = config.generate
-    most_returned = settings.num_beams if settings.num_beams > 1 or not settings.samples else None
-    return [
-        (config.task != "generate" and settings != GenerateConfig(), "generate.* needs task=generate"),
-        (
-            settings.do_sample is False and settings.shapes_sampling,
-            "generate.temperature, top_k and top_p need sampling; drop generate.do_sample=false",
-        ),
-        (
-            most_returned and settings.num_return_sequences > most_returned,
-            f"generate.num_return_sequences={settings.num_return_sequences} needs as many beams, or sampling",
-        ),
-        (config.task == "generate" and config.model.batch, f"model={config.model.name} cannot generate"),
-    ]
-
-
-def _keys(names: list[str]) -> str:
-    return ", ".join(f"compile.{name}" for name in names)

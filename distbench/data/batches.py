@@ -1,8 +1,9 @@
-"""Makes the batches of each kind of model. A batch depends only on the seed, its index and the rank."""
+"""Makes the batches of each kind of model. A batch depends only on the seed, its index and the dp_rank."""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -124,10 +125,12 @@ _KINDS: dict[str, tuple[Callable[[Draw], Batch], str]] = {
 
 @dataclass
 class Batches:
-    config: Config
+    seed: int
+    rows: int  # and the length, unless others are asked for
+    length: int
     kind: str | None
     model: Any
-    world_size: int
+    dp_size: int
     custom: Callable[..., Any] | None = None
     corpus: np.ndarray | None = None
     mask_token: int = _FIRST_ORDINARY_TOKEN - 1
@@ -143,22 +146,19 @@ class Batches:
         predicts_tokens = not self.custom and self.kind in (*TEXT_KINDS, "speech_seq2seq")
         return _text_config(self.model).vocab_size if predicts_tokens else None
 
-    def make(self, index: int, rank: int, rows: int | None = None, length: int | None = None) -> Batch:
-        """The batch of micro-step `index` for `rank`, on the CPU."""
-        rows, length = rows or self.config.batch_size, length or self.config.seq_len
-        generator = torch.Generator().manual_seed(mix_seed(self.config.seed, index, rank))
+    def make(self, index: int, dp_rank: int, rows: int | None = None, length: int | None = None) -> Batch:
+        """The batch of micro-step `index` for that data-parallel rank, on the CPU."""
+        rows, length = rows or self.rows, length or self.length
+        generator = torch.Generator().manual_seed(mix_seed(self.seed, index, dp_rank))
         if self.custom:
-            batch = self.custom(rows, length, generator)
-            if not isinstance(batch, Mapping):
-                raise BadInput(f"{self.config.model.batch} returned a {type(batch).__name__}, not a dict")
-            return dict(batch)
+            return self.custom(rows, length, generator)
 
         def tokens(count: int) -> Tensor:
             if self.corpus is None:
                 vocabulary = _text_config(self.model).vocab_size
                 low = min(_FIRST_ORDINARY_TOKEN, vocabulary - 1)
                 return torch.randint(low, vocabulary, (rows, count), generator=generator)
-            start = (index * self.world_size + rank) * rows * count
+            start = (index * self.dp_size + dp_rank) * rows * count
             window = self.corpus.take(range(start, start + rows * count), mode="wrap")
             return torch.tensor(window).view(rows, count)
 
@@ -167,22 +167,23 @@ class Batches:
     def count_tokens(self, batch: Batch, length: int) -> int | None:
         """None if a custom batch has no dimension of that length, so that nothing can be called a token."""
         if not self.custom:
-            return self.config.batch_size * length ** (2 if self.kind == "diffusion" else 1)
+            return self.rows * length ** (2 if self.kind == "diffusion" else 1)
         mask = batch.get("attention_mask")
         if isinstance(mask, Tensor) and mask.dim() == 2:
             return int(mask.count_nonzero())
         if isinstance(batch.get("input_ids"), Tensor):
             return batch["input_ids"].numel()
         shapes = [value.shape for value in batch.values() if isinstance(value, Tensor)]
-        rows = self.config.batch_size
-        return rows * length if any(s[:2] in ((rows, length), (length, rows)) for s in shapes) else None
+        fits = any(shape[:2] in ((self.rows, length), (length, self.rows)) for shape in shapes)
+        return self.rows * length if fits else None
 
 
-def find_batches(config: Config, kind: str | None, module: nn.Module, world_size: int) -> Batches:
+def find_batches(config: Config, kind: str | None, module: nn.Module, dp_size: int) -> Batches:
     """Checks the length and the data file against the model."""
-    batches = Batches(config, kind, getattr(module, "config", None), world_size)
-    if config.model.batch:
-        batches.custom = import_function("model.batch", config.model.batch)
+    model = getattr(module, "config", None)
+    batches = Batches(config.seed, config.batch_size, config.seq_len, kind, model, dp_size)
+    if path := config.model.batch:
+        batches.custom = partial(_as_batch, path, import_function("model.batch", path))
         batches.make(0, 0)
         return batches
     if batches.model is None:
@@ -191,8 +192,14 @@ def find_batches(config: Config, kind: str | None, module: nn.Module, world_size
     if config.data != "synthetic":
         if kind not in TEXT_KINDS:
             raise BadInput(f"a {kind} model does not read text, so data must be synthetic")
-        _load_corpus(batches)
+        _load_corpus(batches, config)
     return batches
+
+
+def _as_batch(path: str, make: Callable[..., Any], *arguments: Any) -> Batch:
+    if not isinstance(batch := make(*arguments), Mapping):
+        raise BadInput(f"{path} returned a {type(batch).__name__}, not a dict")
+    return dict(batch)
 
 
 def _text_config(model: Any) -> Any:
@@ -223,20 +230,19 @@ def _check_length(config: Config, kind: str | None, module: nn.Module) -> None:
     elif (limit := position_limit(module)) and config.seq_len > limit:
         raise BadInput(f"{asked} is beyond the {limit} positions of {model}")
     axes = getattr(module.config, "axial_pos_shape", None)
-    if axes and config.task == "train" and config.seq_len != math.prod(axes):
+    if axes and config.trains and config.seq_len != math.prod(axes):
         raise BadInput(f"{asked}: {model} trains only on the {math.prod(axes)} positions of axial_pos_shape")
     if kind == "speech_seq2seq":
         _audio_frames(module.config)
     if kind == "causal_lm" and config.seq_len < 2:
         raise BadInput(f"{asked} leaves no next token to predict; use 2 or more")
-    if kind == "image_text" and config.batch_size < 2 and config.task == "train":
+    if kind == "image_text" and config.batch_size < 2 and config.trains:
         raise BadInput(f"the contrastive loss of {model} needs batch_size of 2 or more")
 
 
-def _load_corpus(batches: Batches) -> None:
-    config = batches.config
+def _load_corpus(batches: Batches, config: Config) -> None:
     if config.model.hub:
-        from distbench.models.hub import load_tokenizer
+        from distbench.models.hub import load_tokenizer  # transformers takes seconds to import
 
         tokenizer = load_tokenizer(config.model)
         if tokenizer.mask_token_id is not None:
@@ -251,7 +257,7 @@ def _load_corpus(batches: Batches) -> None:
             return list(text.encode())
 
     row = config.seq_len * (2 if batches.kind == "seq2seq_lm" else 1)
-    a_step = row * config.batch_size * config.grad_accum * batches.world_size
+    a_step = row * config.batch_size * config.grad_accum * batches.dp_size
     wanted = a_step * (config.steps + len(config.arms) * (config.warmup + _UNTIMED_STEPS))
     corpus = read_tokens(Path(config.data).expanduser(), encode, min(wanted, MAX_TOKENS))
     if len(corpus) < min(a_step, MAX_TOKENS):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from distbench.data.batches import Batch, Labelling
+from distbench.data.batches import IGNORED_LABEL, Batch, Labelling
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ class CrossEntropies(TorchFunctionMode):
                     CrossEntropy(call.arguments["reduction"], ignored, int((target != ignored).sum()))
                 )
         return func(*args, **(kwargs or {}))
+
+
+def targets_of(labels: Tensor, shifted: bool) -> Tensor:
+    return F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL) if shifted else labels
 
 
 def has_labels(batch: Batch) -> bool:
@@ -73,18 +77,18 @@ def find_labelling(loss_with: Callable[[Tensor], float], labels: Tensor, lowest:
     return Labelling(shifted and labels.dim() > 1, ignored)
 
 
-def weigh(batches: list[Batch], labelling: Labelling) -> tuple[list[Batch], Tensor]:
+def weigh(batches: list[Batch], labelling: Labelling, dp_size: int) -> tuple[list[Batch], Tensor]:
     """Returns the batches to run, and the factor of each one's loss. It never waits for the device.
 
     The factors of a rank add up to 1 on average, since FSDP and DDP take the mean over ranks.
     """
     counts = torch.stack([labelling.count(batch) for batch in batches])
     total = counts.sum()
-    if dist.get_world_size() > 1:
+    if dp_size > 1:
         dist.all_reduce(total)
     # A batch without labels would give 0/0. It must still run, since its peers' collectives wait for it.
     runnable = [
         batch | {"labels": batch["labels"].where(count > 0, labelling.stand_in)}
         for batch, count in zip(batches, counts, strict=True)
     ]
-    return runnable, counts * dist.get_world_size() / total
+    return runnable, counts * dp_size / total

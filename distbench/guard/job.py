@@ -31,14 +31,13 @@ MOST_TRACEBACK_CHARACTERS = 50_000
 
 @dataclass
 class Job:
-    """Every rank has one, and rank 0's is stored. Each call of phase, step or progress is a milestone."""
+    """Every rank has one, and rank 0's is stored. Each call of phase, step or count is a milestone."""
 
     result: Result
     folder: Path
     rank: int
     on_milestone: Callable[[str], None] = lambda phase: None
     on_written_view: Callable[[str], None] = lambda unit: None
-    summarise: Callable[[], None] = lambda: None  # brings derived figures up to date before each save
     phase_name: str = "starting"
     _written_view: str | None = None
     _on_error: Status = "model_fail_to_load"
@@ -48,6 +47,7 @@ class Job:
     _warned: bool = False
 
     def __post_init__(self) -> None:
+        self.summarise: Callable[[], None] = lambda: None  # brings derived figures up to date for a save
         self._progress = ProgressLog(enabled=self.rank == 0)
 
     def phase(self, name: str, on_error: Status = "eager_fail_to_run") -> None:
@@ -61,7 +61,7 @@ class Job:
         self._on_error = "eager_fail_to_run" if arm == "eager" else "fail_to_run"
         self.on_milestone(self.phase_name)
 
-    def progress(self, done: int, total: int) -> None:
+    def count(self, done: int, total: int) -> None:
         self.on_milestone(self.phase_name)
         self._progress.count(done, total)
         unsaved_s = time.monotonic() - self._start - (self.result.seconds or 0)

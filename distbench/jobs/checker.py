@@ -56,7 +56,7 @@ class Checker:
         if point.nproc:
             return point
         devices = self.count_devices(point.config)
-        if point.config.parallel.name == "none":
+        if not point.config.parallel.traits.communicates:
             return replace(point, nproc=1)  # more would be unrelated copies
         return replace(point, nproc=devices or min(_CPU_RANKS, usable_cpus()))
 
@@ -143,12 +143,12 @@ def _count_devices(config: Config) -> int:
 
 
 def _prepare(config: Config, nodes: int, nproc: int, here: bool) -> bool:
-    from distbench.runtime.ranks import choose_device
+    from distbench.runtime.ranks import Ranks, choose_device
     from distbench.workload.prepare import prepare
 
     if not here and config.device != "cpu":
         config = _without_gpu(config)
-    prepare(config, choose_device(config.device, 0, nproc), nodes * nproc, nproc)
+    prepare(config, Ranks(0, nodes * nproc, nproc, choose_device(config.device, 0, nproc)))
     return True
 
 

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from distbench.measure.experts import DenseExperts
 from distbench.measure.products import Product, name_of, op_flops
 from distbench.measure.windows import Windows
+from distbench.runtime.nested import tensors_in
 
 COLLECTIVES = {"allgather": "all_gather", "reduce_scatter": "reduce_scatter", "allreduce": "all_reduce"}
 
@@ -106,6 +107,4 @@ def collective_of(func: Any) -> str | None:
 
 
 def tensor_bytes(argument: Any) -> int:
-    if isinstance(argument, list | tuple):
-        return sum(map(tensor_bytes, argument))
-    return argument.nbytes if isinstance(argument, Tensor) else 0
+    return sum(tensor.nbytes for tensor in tensors_in(argument))

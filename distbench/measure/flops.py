@@ -8,7 +8,6 @@ import torch
 
 from distbench.measure.counting import OpCounter
 from distbench.measure.steps import Stepper
-from distbench.measure.timing import ran_to_the_end
 from distbench.results.record import Peak
 from distbench.runtime.ranks import Ranks
 
@@ -38,10 +37,9 @@ def count_step(stepper: Stepper, length: int) -> StepCount:
     """Counts one eager step."""
     counter = OpCounter(stepper.task.model)
     batches = stepper.next_batches(length)
-    stepper.job.step("eager")
-    with stepper.compiler.arm("eager"):
+    with stepper.harness.arm("eager"):
         stepper.task.step(batches, counter.watch)
-    whole = ran_to_the_end(stepper.task.decoded(), stepper.workload.config)
+    whole = stepper.task.work(batches, length).complete
     own = (counter.flops if whole else 0, counter.flops_with_all_experts, counter.flops_within_windows)
     by_rank = stepper.ranks.gather((*own, counter.experts.found, counter.windows.found))
     counted, all_experts, within_windows, mixtures, windows = zip(*by_rank, strict=True)
@@ -77,7 +75,7 @@ def datasheet_flops(device_name: str, dtype: torch.dtype) -> float | None:
 
 def find_peak(ranks: Ranks, dtype: torch.dtype) -> Peak | None:
     if ranks.device.type == "cpu":
-        ranks.line_up()  # so that they share cores as in a step
+        ranks.barrier()  # so that they share cores as in a step
         return Peak(sum(ranks.gather(matmul_rate(dtype))), "measured")
     tf32 = dtype == torch.float32 and torch.get_float32_matmul_precision() != "highest"
     known = ranks.device.type == "cuda" and not tf32

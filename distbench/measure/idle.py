@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import reduce
@@ -12,13 +12,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
-from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from distbench.results.record import Result
+from distbench.runtime.nested import tensors_in
 from distbench.runtime.ranks import Ranks
-from distbench.workload.prepare import Workload
+from distbench.workload.workload import Workload
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.ParameterDict)
 # These hand a tensor's values to Python, which may then choose what runs.
@@ -40,19 +38,12 @@ class Reads(TorchFunctionMode):
 
     def __init__(self, model: nn.Module, workload: Workload) -> None:
         super().__init__()
-        model = model.module if isinstance(model, DistributedDataParallel) else model
         self._aliases = {name: names for names in workload.parameter_shapes for name in names}
-        self._modules: dict[str, nn.Module] = {}
-        self._units = {""}
-        for path, part in model.named_modules():
-            path = ".".join(step for step in path.split(".") if step != "_fsdp_wrapped_module")
-            self._modules[path] = part  # FSDP1's wrapper gives way to the module inside it
-            if isinstance(part, FSDPModule | FullyShardedDataParallel):
-                self._units.add(path)
+        self._modules, units = workload.strategy.modules(model), workload.strategy.units(model)
         self._names = [name for name in self._aliases if name.rpartition(".")[0] in self._modules]
         self._in_unit: dict[str, list[str]] = defaultdict(list)
         for name in self._names:
-            unit = next((path for path in _paths_to(name)[::-1] if path in self._units), "")
+            unit = next((path for path in _paths_to(name)[::-1] if path in units), "")
             self._in_unit[unit].append(name)
         self._read: set[str] = set()
         self._called: set[str] = set()
@@ -99,7 +90,7 @@ class Reads(TorchFunctionMode):
             if name in _CHOICES:
                 self._chose.add(self._calls[-1])
             if self._watched and _uses_values(name, output):
-                for tensor in _tensors(args[:1] if name in _TAKE_A_TEMPLATE else (args, kwargs)):
+                for tensor in tensors_in(args[:1] if name in _TAKE_A_TEMPLATE else (args, kwargs)):
                     if id(tensor) in self._watched:
                         self._read.update(self._aliases[self._watched.pop(id(tensor))[1]])
         return output
@@ -159,15 +150,7 @@ def _uses_values(function: str, output: Any) -> bool:
     """Asking for a shape, a dtype or a device is no use. Triton asks for the address."""
     if function.endswith("_like") or function.startswith("new_"):
         return False
-    return function in _TO_PYTHON or function == "data_ptr" or any(True for _ in _tensors(output))
-
-
-def _tensors(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _tensors(item)
+    return function in _TO_PYTHON or function == "data_ptr" or any(True for _ in tensors_in(output))
 
 
 def _paths_to(name: str) -> list[str]:
@@ -210,14 +193,9 @@ def _listed(paths: list[str]) -> str:
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
-@contextmanager
-def naming_idle_parameters(
-    model: nn.Module, workload: Workload, ranks: Ranks, result: Result
-) -> Iterator[None]:
-    """Watches the untimed eager steps of the body, and writes what they never read into the result."""
+def find_idle(model: nn.Module, workload: Workload, run: Callable[[], object]) -> Idle:
+    """Watches the untimed eager steps that `run` takes, and describes what they never read."""
     reads = Reads(model, workload)
     with reads.watching():
-        yield
-    idle = describe_idle(reads.unread(ranks), workload)
-    result.model.idle_parameters, result.model.idle_modules = idle.parameters, idle.modules
-    result.notes += idle.notes
+        run()
+    return describe_idle(reads.unread(workload.ranks), workload)

@@ -11,15 +11,14 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from distbench.compile.compiler import uses_cuda_graphs
 from distbench.config.schema import FOREIGN
+from distbench.measure.profile import quiet_profiler
 from distbench.measure.steps import Stepper
-from distbench.measure.tracing import quiet_profiler
-from distbench.parallel.strategy import local_bytes
-from distbench.results.record import Arm, RankFigures, Sharding
-from distbench.workload.tasks.train import Mark, unmarked
+from distbench.parallel.mesh import REPLICATE
+from distbench.results.record import Arm, RankFigures
+from distbench.workload.tasks.task import Mark, Task, unmarked
 
 _MOST_PROBES = 4
 _PAUSE_S = 0.01
@@ -27,27 +26,26 @@ _NEGLIGIBLE_SHARE = 0.002
 
 
 @dataclass(frozen=True)
-class Usage:
+class Peaks:
     peak: int | None
     reserved: int | None = None
     retries: int | None = None
 
 
 def measure_memory(stepper: Stepper, name: str) -> Arm:
-    """An arm with only its memory figures. Call it after warm-up, when the optimizer has its state."""
+    """Returns an arm with only its memory figures. Call it once the optimizer has its state."""
     device, batches = stepper.ranks.device, stepper.next_batches()
 
     def step(mark: Mark = unmarked) -> None:
-        stepper.job.step(name)
-        with stepper.compiler.arm(name):
+        with stepper.harness.arm(name):
             stepper.task.step(batches, mark)
 
     gc.collect()
     foreign = name == "compiled" and stepper.compiler.settings.name in FOREIGN
     if foreign or device.type == "mps":
-        usage = Usage(None)  # such back ends work outside torch's allocator, and MPS keeps no peak
+        usage = Peaks(None)  # such back ends work outside torch's allocator, and MPS keeps no peak
     elif device.type == "cpu":
-        usage = Usage(_cpu_peak(step, stepper))
+        usage = Peaks(_cpu_peak(step, stepper))
     else:
         usage = _accelerator_usage(
             step, name == "compiled" and uses_cuda_graphs(stepper.compiler.settings, device)
@@ -64,33 +62,40 @@ def measure_memory(stepper: Stepper, name: str) -> Arm:
     if worst.reserved is not None:
         arm.reserved_memory_bytes = max(usage.reserved or 0 for usage, _ in by_rank)
         arm.alloc_retries = max(usage.retries or 0 for usage, _ in by_rank)
-    if worst.peak is not None and not stepper.workload.config.parallel.cpu_offload:
+    if worst.peak is not None and not stepper.workload.strategy.settings.cpu_offload:
         arm.memory_breakdown = {**state, "other": max(0, worst.peak - sum(state.values()))}
     return arm
 
 
-def sharding_ratio(stepper: Stepper, sharding: Sharding) -> float:
-    held = stepper.ranks.gather(sum(stepper.task.state_bytes().values()))
-    replicas = sharding.world_size // (sharding.mesh[-1] if sharding.mesh else 1)
-    return sum(held) / replicas / max(held)
+def compression_ratio(eager: Arm | None, compiled: Arm | None) -> float | None:
+    before, after = (arm.peak_memory_bytes if arm else None for arm in (eager, compiled))
+    return before / after if before and after else None
+
+
+def sharding_ratio(task: Task) -> float:
+    """One replica's parameters, gradients and optimizer state, over the most of them that a rank holds."""
+    mesh = task.workload.strategy.mesh
+    held = mesh.ranks.gather(sum(task.state_bytes().values()))
+    return sum(held) / mesh.size(REPLICATE) / max(held)
 
 
 def _cpu_peak(step: Callable[[Mark], None], stepper: Stepper) -> int:
     """A free that the profiler misses can only raise the peak. It shows as bytes left over."""
     model, peaks = stepper.task.model, []
-    buckets: set[int] = set()
+    # The collector sees buckets only at times, so they are counted apart.
+    buckets, bucket_bytes = set[int](), stepper.workload.strategy.bucket_bytes(model)
 
     @contextmanager
     def find_buckets(part: str) -> Iterator[None]:
         yield
-        if part == "backward" and isinstance(model, DistributedDataParallel):
+        if part == "backward" and bucket_bytes:
             buckets.update(p.grad.untyped_storage()._cdata for p in model.parameters() if p.grad is not None)
 
     for _ in range(_MOST_PROBES):
         storages = _resident_storages()
         with _gloo_lets_go_first():
             rise, left_over = allocations(lambda: step(find_buckets))
-        resident = sum(size for key, size in storages.items() if key not in buckets) + _ddp_buckets(model)
+        resident = sum(size for key, size in storages.items() if key not in buckets) + bucket_bytes
         peaks.append(resident + rise)
         if not any(stepper.ranks.gather(left_over > _NEGLIGIBLE_SHARE * peaks[-1])):
             break
@@ -125,13 +130,6 @@ def _resident_storages() -> dict[int, int]:
     return storages
 
 
-def _ddp_buckets(model: nn.Module) -> int:
-    """They hold one copy of the gradients. They live in C++, so the collector sees them only at times."""
-    if not isinstance(model, DistributedDataParallel):
-        return 0
-    return local_bytes(parameter for parameter in model.parameters() if parameter.requires_grad)
-
-
 def allocations(run: Callable[[], object]) -> tuple[int, int]:
     """How far `run` raises the CPU allocator's bytes, compiled code included: at its peak, and at its end."""
     with quiet_profiler(profile_memory=True) as profiler:
@@ -144,7 +142,7 @@ def allocations(run: Callable[[], object]) -> tuple[int, int]:
     return peak, level
 
 
-def _accelerator_usage(step: Callable[[], None], cuda_graphs: bool) -> Usage:
+def _accelerator_usage(step: Callable[[], None], cuda_graphs: bool) -> Peaks:
     torch.accelerator.empty_cache()  # or `reserved` would count what the other arm left behind
     torch.accelerator.reset_peak_memory_stats()
     retries = torch.accelerator.memory_stats().get("num_alloc_retries", 0)
@@ -156,4 +154,4 @@ def _accelerator_usage(step: Callable[[], None], cuda_graphs: bool) -> Usage:
         pools = [s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) != (0, 0)]
         peak += sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
     retries = torch.accelerator.memory_stats().get("num_alloc_retries", 0) - retries
-    return Usage(peak, torch.accelerator.max_memory_reserved(), retries)
+    return Peaks(peak, torch.accelerator.max_memory_reserved(), retries)

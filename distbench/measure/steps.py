@@ -1,28 +1,45 @@
 """Runs and times single steps, and warms an arm up."""
 
 import gc
-import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
-
-from torch import Tensor
-from torch.utils._pytree import tree_leaves
+from dataclasses import dataclass
 
 from distbench.compile.compiler import Compiler, uses_cuda_graphs
 from distbench.data.batches import Batch
 from distbench.errors import InvalidRun
-from distbench.guard.job import Job
-from distbench.parallel import lockstep
 from distbench.parallel.view_writes import watching_views
+from distbench.results.progress import Progress
+from distbench.runtime.attempts import T, attempt
+from distbench.runtime.nested import tensors_in
 from distbench.runtime.ranks import Ranks
-from distbench.workload.prepare import Workload
-from distbench.workload.tasks import Task
-from distbench.workload.tasks.infer import Decoded
+from distbench.runtime.resources import release_memory
+from distbench.workload.tasks.task import Task, Work
 
 _MOST_EXTRA_WARMUPS = 3  # for guards that settle late; a model that needs more recompiles for ever
 _MOST_SCALE_HALVINGS = 24
+
+
+@dataclass(frozen=True)
+class Harness:
+    ranks: Ranks
+    compiler: Compiler
+    progress: Progress
+
+    @contextmanager
+    def arm(self, name: str) -> Iterator[None]:
+        """Announces a step, and runs the body eager or compiled."""
+        self.progress.step(name)
+        with self.compiler.arm(name):
+            yield
+
+    def run(self, work: Callable[[], T], communicates: bool = False) -> T:
+        """Attempts one stage of the check, and frees its models: hooks tie them into cycles."""
+        self.progress.step("eager")
+        value = attempt(work, self.ranks, communicates)
+        release_memory(self.ranks.device)
+        return value
 
 
 @dataclass(frozen=True)
@@ -34,62 +51,52 @@ class Sample:
     compiled_calls: int
     new_graphs: int
     skipped: bool  # the loss scaler dropped the update
-    decoded: Decoded | None
+    work: Work
     why_recompiled: str | None = None
-    updates: int = 0  # a checksum of which parameters this rank has updated
 
 
-@dataclass
 class Stepper:
-    task: Task
-    workload: Workload
-    ranks: Ranks
-    compiler: Compiler
-    job: Job
-    drawn: int = 0
-    _first: bool = True
-    _shapes: dict[int | None, list[object]] = field(default_factory=dict)  # of the first batch of a length
+    def __init__(self, task: Task, harness: Harness) -> None:
+        self.task, self.workload, self.harness = task, task.workload, harness
+        self.ranks, self.compiler = harness.ranks, harness.compiler
+        self.drawn = 0  # steps whose batches have been made
+        self._first = True
+        self._shapes: dict[int | None, list[object]] = {}  # of the first batch of each length
 
     def next_batches(self, length: int | None = None) -> list[Batch]:
         self.drawn += 1
-        batches = self.workload.step_batches(self.drawn - 1, self.ranks.rank, length)
-        shapes: list[object] = [leaf.shape for leaf in tree_leaves(batches) if isinstance(leaf, Tensor)]
+        batches = self.workload.step_batches(self.drawn - 1, length)
+        shapes: list[object] = [tensor.shape for tensor in tensors_in(batches)]
         self.compiler.ragged |= self._shapes.setdefault(length, shapes) != shapes
         return batches
 
     def time(
-        self, arm: str, batches: list[Batch], watch: AbstractContextManager[None] | None = None
+        self, arm: str, batches: list[Batch], length: int, watch: AbstractContextManager[None] | None = None
     ) -> list[Sample]:
         """Runs one step, and returns every rank's sample."""
         compiler, scale = self.compiler, self.task.loss_scale()
         calls, graphs = compiler.calls, compiler.graphs
-        self.job.step(arm)
-        with compiler.arm(arm), watch or nullcontext():
+        with self.harness.arm(arm), watch or nullcontext():
             gc.disable()
             try:
-                self.ranks.line_up()
+                self.ranks.barrier()
                 start = time.perf_counter()
                 loss = self.task.step(batches)
                 self.ranks.synchronize()
                 elapsed = time.perf_counter() - start
             finally:
                 gc.enable()
-        lockstep.check_reduced(self.task.model)
-        updates = lockstep.count_updates(self.task.model, getattr(self.task, "optimizer", None))
+        self.workload.strategy.check_step(self.task.model, self.task.optimizer)
         sample = Sample(
             ms=1000 * elapsed,
             loss=None if loss is None else loss.item(),
             compiled_calls=compiler.calls - calls,
             new_graphs=compiler.graphs - graphs,
             skipped=self.task.loss_scale() < scale,
-            decoded=self.task.decoded(),
+            work=self.task.work(batches, length),
             why_recompiled=compiler.why_recompiled() if compiler.graphs > graphs else None,
-            updates=lockstep.checksum(updates),
         )
-        samples = self.ranks.gather(sample)
-        if len({sample.updates for sample in samples}) > 1:
-            raise lockstep.different_updates(self.ranks.gather(updates))
-        return samples
+        return self.ranks.gather(sample)
 
     def warm_up(self, arm: str, steps: int) -> float:
         """Runs until nothing compiles any more, and returns the seconds that compiling added."""
@@ -114,22 +121,20 @@ class Stepper:
         return sum(max(0.0, _seconds(samples) - steady) for samples in rounds if _compiled_anew(samples))
 
     def _round(self, arm: str) -> list[list[Sample]]:
-        config = self.workload.config
         watched = arm == "eager"  # dynamo would trace the hooks
         return [
-            self.time(arm, self.next_batches(length), self._watching() if watched else None)
-            for length in config.lengths
+            self.time(arm, self.next_batches(length), length, self._watching() if watched else None)
+            for length in self.workload.config.lengths
         ]
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
         """Looks for what FSDP cannot bear, in a step whose time does not count."""
-        model = self.task.model
-        # Only the first step, or its first two tokens: on hundreds of ranks the comparisons take seconds.
-        passes = 2 if self.workload.config.task == "generate" else math.inf
-        compared = lockstep.in_lockstep(model, self.ranks, passes) if self._first else nullcontext()
+        model, strategy = self.task.model, self.workload.strategy
+        # Only the first step: on hundreds of ranks the comparisons take seconds.
+        compared = strategy.in_lockstep(model, self.task.watched_passes) if self._first else nullcontext()
         self._first = False
-        with watching_views(model, self.job.saw_written_view), compared:
+        with watching_views(strategy.units(model), self.harness.progress.saw_written_view), compared:
             yield
 
 

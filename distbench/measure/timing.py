@@ -1,131 +1,128 @@
 """Times the arms in alternation, and turns the samples into throughput."""
 
 import math
-from dataclasses import dataclass, field
-from functools import partial
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 import numpy as np
 
-from distbench.config.schema import Config
 from distbench.errors import InvalidRun
 from distbench.measure.steps import Sample, Stepper, why_recompiled
-from distbench.results.record import Arm, Result
+from distbench.results.record import Arm, Peak
 from distbench.results.stats import speedup_interval
-from distbench.workload.tasks.infer import Decoded
+from distbench.workload.tasks.task import total
 
 _PERCENTILES = (50, 90, 99)
 
 
-@dataclass
-class _Work:
-    """What each timed step of one arm did, on all ranks together."""
+@dataclass(frozen=True)
+class TimedStep:
+    """One timed step of one arm, on all ranks together."""
 
-    tokens: list[int | None] = field(default_factory=list)
-    flops: list[int | None] = field(default_factory=list)
-    decoded: list[list[Decoded]] = field(default_factory=list)
+    ms_by_rank: list[float]
+    loss: float | None
+    compiled_calls: int
+    new_graphs: int
+    skipped: bool
+    num_tokens: int | None
+    num_sequences: int
+    flops: int | None
+    token_ms: list[list[float]]  # each rank's, if the step generated tokens
 
 
-def time_arms(stepper: Stepper, flops_by_length: dict[int, int | None]) -> None:
-    """Fills the result as it goes, so that a run that dies keeps the steps that it timed."""
-    workload, job = stepper.workload, stepper.job
-    config, result = workload.config, job.result
-    work = {name: _Work() for name in config.arms}
-    job.summarise = partial(_summarise, result, config, work)  # without the stepper, which holds the model
+def time_steps(stepper: Stepper, flops_by_length: dict[int, int | None]) -> Iterator[dict[str, TimedStep]]:
+    """Yields each step of all arms as soon as it is timed, so that a run that dies keeps those it has."""
+    config = stepper.workload.config
     for step in range(config.steps):
         length = config.lengths[step % len(config.lengths)]
         batches = stepper.next_batches(length)
         # The order flips each time, so neither arm always follows the other.
         order = config.arms if step % 2 == 0 else config.arms[::-1]
-        samples = {arm: stepper.time(arm, batches) for arm in order}
-        counts = [workload.batches.count_tokens(batch, length) for batch in batches]
-        tokens = _total(stepper.ranks.gather(_total(counts)))
-        for name, arm in result.arms().items():
-            _add_work(work[name], samples[name], tokens, flops_by_length[length], config)
-            _add(arm, samples[name])
-        _refuse_recompiles(result, samples.get("compiled", []))
-        job.progress(step + 1, config.steps)
-    _summarise(result, config, work)
-    if len({tuple(done.tokens) for done in work.values()}) > 1:
-        result.notes.append("the arms generated different numbers of tokens, so compare decode_tokens_per_s")
-    for name, arm in result.arms().items():
-        if not all(loss is None or math.isfinite(loss) for loss in arm.losses):
-            raise InvalidRun(
-                f"the loss is not finite in the {name} arm, and such steps take a different time"
-            )
-        if 2 * (arm.skipped_steps or 0) >= config.steps:
-            raise InvalidRun(f"the loss scaler dropped {arm.skipped_steps} of the {name} arm's updates")
-    if result.eager and result.compiled and result.eager.step_ms and result.compiled.step_ms:
-        result.speedup = result.eager.step_ms / result.compiled.step_ms
-        result.speedup_ci = speedup_interval(result.eager.samples_ms, result.compiled.samples_ms)
+        samples = {arm: stepper.time(arm, batches, length) for arm in order}
+        timed = {arm: _over_ranks(samples[arm], flops_by_length[length]) for arm in config.arms}
+        yield timed
+        if "compiled" in timed and (graphs := timed["compiled"].new_graphs):
+            cause = why_recompiled(samples["compiled"])
+            raise InvalidRun(f"{graphs} graph(s) were compiled inside a timed step; {cause}")
+        stepper.harness.progress.count(step + 1, config.steps)
 
 
-def _total(counts: list[int | None]) -> int | None:
-    return None if None in counts else sum(count or 0 for count in counts)
-
-
-def _add(arm: Arm, samples: list[Sample]) -> None:
-    arm.samples_ms.append(max(sample.ms for sample in samples))
+def _over_ranks(samples: list[Sample], flops: int | None) -> TimedStep:
     losses = [sample.loss for sample in samples if sample.loss is not None]
-    arm.losses.append(sum(losses) / len(losses) if losses else None)
-    arm.compiled_calls = (arm.compiled_calls or 0) + min(sample.compiled_calls for sample in samples)
-    arm.skipped_steps = (arm.skipped_steps or 0) + any(sample.skipped for sample in samples)
-    for figures, sample in zip(arm.ranks, samples, strict=True):
-        figures.samples_ms.append(sample.ms)
+    work = [sample.work for sample in samples]
+    return TimedStep(
+        ms_by_rank=[sample.ms for sample in samples],
+        loss=sum(losses) / len(losses) if losses else None,
+        compiled_calls=min(sample.compiled_calls for sample in samples),
+        new_graphs=max(sample.new_graphs for sample in samples),
+        skipped=any(sample.skipped for sample in samples),
+        num_tokens=total([own.num_tokens for own in work]),
+        num_sequences=sum(own.num_sequences for own in work),
+        flops=flops if all(own.complete for own in work) else None,  # they were counted on a complete step
+        token_ms=[own.token_ms for own in work if own.token_ms],
+    )
 
 
-def _add_work(
-    work: _Work, samples: list[Sample], tokens: int | None, flops: int | None, config: Config
-) -> None:
-    if decoded := [sample.decoded for sample in samples if sample.decoded]:
-        work.decoded.append(decoded)
-        tokens = sum(rank.tokens for rank in decoded)
-        if not all(ran_to_the_end(rank, config) for rank in decoded):
-            flops = None  # they were counted on a step of another length
-    work.tokens.append(tokens)
-    work.flops.append(flops)
+def summarise(
+    arms: dict[str, Arm], steps: Sequence[dict[str, TimedStep]], peak: Peak | None
+) -> tuple[Arm, Arm | None]:
+    """Returns the eager and the compiled arm anew, with all the figures that follow from these steps."""
+    timed = {name: _with_times(arm, [step[name] for step in steps], peak) for name, arm in arms.items()}
+    return timed["eager"], timed.get("compiled")
 
 
-def ran_to_the_end(decoded: Decoded | None, config: Config) -> bool:
-    return decoded is None or len(decoded.token_ms) == config.generate.max_new_tokens
+def _with_times(arm: Arm, steps: Sequence[TimedStep], peak: Peak | None) -> Arm:
+    if not steps:
+        return arm
+    arm = replace(arm, samples_ms=[max(step.ms_by_rank) for step in steps], losses=[s.loss for s in steps])
+    by_rank = zip(arm.ranks, *(step.ms_by_rank for step in steps), strict=True)
+    arm.ranks = [replace(figures, samples_ms=own, step_ms=median(own)) for figures, *own in by_rank]
+    arm.compiled_calls = sum(step.compiled_calls for step in steps)
+    arm.skipped_steps = sum(step.skipped for step in steps)
+    arm.step_ms = median(arm.samples_ms)
+    arm.sequences_per_s = 1000 * steps[0].num_sequences / arm.step_ms
+    num_tokens, flops = [step.num_tokens for step in steps], [step.flops for step in steps]
+    arm.tokens_per_step, arm.tokens_per_s = _per_step_and_second(num_tokens, arm.samples_ms)
+    arm.flops_per_step, flops_per_s = _per_step_and_second(flops, arm.samples_ms)
+    arm.mfu = flops_per_s / peak.flops_per_s if flops_per_s and peak else None
+    if steps[0].token_ms:
+        _add_latencies(arm, steps)
+    return arm
 
 
-def _refuse_recompiles(result: Result, samples: list[Sample]) -> None:
-    if result.compile and (graphs := max(sample.new_graphs for sample in samples)):
-        result.compile.recompiles += graphs
-        raise InvalidRun(f"{graphs} graph(s) were compiled inside a timed step; {why_recompiled(samples)}")
-
-
-def _summarise(result: Result, config: Config, work: dict[str, _Work]) -> None:
-    sequences = config.batch_size * config.grad_accum * config.generate.num_return_sequences
-    for name, arm in result.arms().items():
-        if not arm.samples_ms:
-            continue
-        arm.step_ms = median(arm.samples_ms)
-        arm.sequences_per_s = 1000 * sequences * len(arm.ranks) / arm.step_ms
-        arm.tokens_per_step, arm.tokens_per_s = _per_step_and_second(work[name].tokens, arm.samples_ms)
-        arm.flops_per_step, flops_per_s = _per_step_and_second(work[name].flops, arm.samples_ms)
-        arm.mfu = flops_per_s / result.peak.flops_per_s if flops_per_s and result.peak else None
-        for figures in arm.ranks:
-            figures.step_ms = median(figures.samples_ms) if figures.samples_ms else None
-        if work[name].decoded:
-            _summarise_latencies(arm, work[name].decoded)
-
-
-def _summarise_latencies(arm: Arm, steps: list[list[Decoded]]) -> None:
-    """`steps` holds each rank's record of each timed step."""
-    arm.ttft_ms = median(max(rank.token_ms[0] for rank in step) for step in steps)
-    gaps = np.concatenate([np.diff(rank.token_ms) for step in steps for rank in step])
-    rates = []
-    for step in steps:
-        after_first = sum(rank.tokens - rank.sequences for rank in step)
-        decode_ms = max(rank.token_ms[-1] - rank.token_ms[0] for rank in step)
-        if after_first:
-            rates.append(1000 * after_first / decode_ms)
+def _add_latencies(arm: Arm, steps: Sequence[TimedStep]) -> None:
+    arm.ttft_ms = median(max(own[0] for own in step.token_ms) for step in steps)
+    gaps = np.concatenate([np.diff(own) for step in steps for own in step.token_ms])
+    rates = [
+        1000 * after_first / max(own[-1] - own[0] for own in step.token_ms)
+        for step in steps
+        if (after_first := (step.num_tokens or 0) - step.num_sequences)
+    ]
     arm.decode_tokens_per_s = median(rates) if rates else None
     arm.token_latency_ms = (
         {f"p{p}": float(np.percentile(gaps, p)) for p in _PERCENTILES} if len(gaps) else None
     )
+
+
+def notes_on(steps: Sequence[dict[str, TimedStep]]) -> list[str]:
+    differ = any(len({arm.num_tokens for arm in step.values()}) > 1 for step in steps)
+    return ["the arms generated different numbers of tokens, so compare decode_tokens_per_s"] * differ
+
+
+def compare_times(arms: dict[str, Arm]) -> tuple[float | None, list[float] | None]:
+    """Returns the speed-up and its interval. Raises InvalidRun if an arm's steps were not ordinary ones."""
+    for name, arm in arms.items():
+        if not all(loss is None or math.isfinite(loss) for loss in arm.losses):
+            raise InvalidRun(
+                f"the loss is not finite in the {name} arm, and such steps take a different time"
+            )
+        if 2 * (arm.skipped_steps or 0) >= len(arm.samples_ms):
+            raise InvalidRun(f"the loss scaler dropped {arm.skipped_steps} of the {name} arm's updates")
+    if "compiled" not in arms:
+        return None, None
+    eager, compiled = arms["eager"].samples_ms, arms["compiled"].samples_ms
+    return median(eager) / median(compiled), speedup_interval(eager, compiled)
 
 
 def _per_step_and_second(

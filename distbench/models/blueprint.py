@@ -5,25 +5,14 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
 from distbench.config.schema import ModelConfig
 from distbench.errors import BadInput, first_line, unknown
-
-
-@dataclass(frozen=True)
-class Blueprint:
-    construct: Callable[[], nn.Module]  # the plain constructor, which initialises its own weights
-    kind: str | None
-    changes: list[str] = field(default_factory=list)
-    checkpoint_files: list[Path] | None = None  # set for pretrained weights, and empty if not safetensors
-    load_whole: Callable[[], nn.Module] | None = None  # the library's loader for those weights
-    needs_values: bool = True  # a plan needs only the shapes
+from distbench.models.weights import Blueprint
 
 
 def find_blueprint(model: ModelConfig) -> Blueprint:

@@ -18,7 +18,7 @@ from transformers.utils import cached_file
 from distbench.common.textfile import read_text
 from distbench.config.schema import ModelConfig
 from distbench.errors import BadInput, first_line, is_out_of_memory, unknown
-from distbench.models.blueprint import Blueprint
+from distbench.models.weights import Blueprint
 
 # In the order of preference for a config that names no architecture and has several heads.
 _HEADS = {

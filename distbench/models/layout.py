@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import nn
 
@@ -42,6 +43,16 @@ def find_layout(module: nn.Module, model: ModelConfig) -> Layout:
     )
 
 
+def is_encoder_decoder(module: nn.Module) -> bool:
+    return bool(getattr(module.config, "is_encoder_decoder", False))
+
+
+def encoder_paths(module: Any) -> list[str]:
+    """Finds the encoder, which `generate` calls by itself and not through the model's forward."""
+    encoder = module.get_encoder() if is_encoder_decoder(module) else None
+    return [path for path, part in module.named_modules() if part is encoder]
+
+
 def _uniform_depth(module: nn.Module, blocks: list[str]) -> int | None:
     """A list's first block may differ, as T5's does."""
     paths = Counter(path.rpartition(".")[0] for path in blocks)
@@ -60,6 +71,17 @@ def _uniform_depth(module: nn.Module, blocks: list[str]) -> int | None:
 def with_units(module: nn.Module, layout: Layout, more: Iterable[str]) -> Layout:
     position = {path: index for index, (path, _) in enumerate(_children_first(module))}
     return replace(layout, units=sorted({*layout.units, *more}, key=position.__getitem__))
+
+
+def keep_first_layers(module: nn.Module, layout: Layout, depth: int) -> Layout:
+    """Shortens each list of like layers that holds blocks, and returns the layout of what is left."""
+    for path, part in list(module.named_modules()):
+        holds_blocks = any(block.startswith(f"{path}.") for block in layout.blocks)
+        if isinstance(part, nn.ModuleList | nn.Sequential) and holds_blocks and len({*map(type, part)}) == 1:
+            del part[depth:]
+    present = dict(module.named_modules())
+    units, blocks = ([path for path in paths if path in present] for paths in (layout.units, layout.blocks))
+    return replace(layout, units=units, blocks=blocks)
 
 
 def untied(module: nn.Module, paths: Iterable[str | None]) -> list[str]:

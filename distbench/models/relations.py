@@ -16,6 +16,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from distbench.runtime.nested import map_tensors, tensors_in
+
 _RANDOM = re.compile("rand|normal|uniform|bernoulli|exponential|cauchy|geometric|nomial|poisson|dropout")
 # These take only the shape, dtype or device of their second tensor.
 _MOVES = ("to", "type_as")
@@ -66,13 +68,13 @@ class Follower(NoDrawsOnMeta):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if name == "__get__":
             return self._read(func, args[0], sys._getframe(1).f_globals.get("__name__", ""))
-        inputs = _tensors(args[:1] if name in (*_MOVES, *_RESHAPES) else [*args, *kwargs.values()])
+        inputs = list(tensors_in(args[:1] if name in (*_MOVES, *_RESHAPES) else (args, kwargs)))
         sources = self._sources(inputs)
         if name in _MOVES and self._device:
             result = self._move(func, args, kwargs)
         else:
             result = self._run(func, name, args, kwargs, inputs)
-        for output in (*_tensors([result]), *_written(name, args, kwargs)):
+        for output in (*tensors_in(result), *_written(name, args, kwargs)):
             self.labels(output).update(sources, self._drawn(name, output))
         return result
 
@@ -96,7 +98,7 @@ class Follower(NoDrawsOnMeta):
         def real(tensor: Tensor) -> Tensor:
             return torch.empty(0, dtype=tensor.dtype, device=self._device) if tensor.is_meta else tensor
 
-        moved = func(*_mapped(real, args), **_mapped(real, kwargs))
+        moved = func(*map_tensors(args, real), **map_tensors(kwargs, real))
         return args[0].to(moved.dtype, copy=kwargs.get("copy", False)) if args[0].is_meta else moved
 
     def _run(self, func: Any, name: str, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
@@ -106,7 +108,7 @@ class Follower(NoDrawsOnMeta):
                 for tensor in real:
                     self.labels(tensor).add(_LOST)
                 return written[0]
-            args, kwargs = _mapped(lambda tensor: tensor.to("meta"), (args, kwargs))
+            args, kwargs = map_tensors((args, kwargs), lambda tensor: tensor.to("meta"))
         elif _RANDOM.search(name) and inputs and not inputs[0].is_meta:
             return self._draw(inputs, lambda: func(*args, **kwargs))
         return _call(func, args, kwargs)
@@ -151,22 +153,4 @@ def _call(func: Any, args: Any, kwargs: Any) -> Any:
 def _written(name: str, args: Any, kwargs: Any) -> list[Tensor]:
     """The tensors that a call changes. `__set__` is an assignment to `.data`."""
     in_place = re.fullmatch(r".*[^_]_|__(set|setitem|i(add|sub|mul|truediv|pow))__", name)
-    return _tensors([(*args, kwargs.get("tensor"))[0] if in_place else kwargs.get("out")])
-
-
-def _tensors(values: Iterable[Any]) -> list[Tensor]:
-    found = []
-    for value in values:
-        if isinstance(value, Tensor):
-            found.append(value)
-        elif isinstance(value, list | tuple):
-            found += _tensors(value)
-    return found
-
-
-def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _mapped(change, item) for key, item in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(_mapped(change, item) for item in value)
-    return change(value) if isinstance(value, Tensor) else value
+    return list(tensors_in((*args, kwargs.get("tensor"))[0] if in_place else kwargs.get("out")))

@@ -15,6 +15,7 @@ from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,13 +24,22 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from distbench.errors import BadInput, ModelFault, first_line, is_out_of_memory
-from distbench.models.blueprint import Blueprint
 from distbench.models.relations import Follower, NoDrawsOnMeta, Tracer
 from distbench.runtime.resources import trim_heap
 
 SLICE_ELEMENTS = 2**24
 MOST_SLICES = 32  # roughly; each slice costs one pass through the constructor
 _ORDER = "_distbench_order"
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    construct: Callable[[], nn.Module]  # the plain constructor, which initialises its own weights
+    kind: str | None
+    changes: list[str] = field(default_factory=list)
+    checkpoint_files: list[Path] | None = None  # set for pretrained weights, and empty if not safetensors
+    load_whole: Callable[[], nn.Module] | None = None  # the library's loader for those weights
+    needs_values: bool = True  # a plan needs only the shapes
 
 
 @dataclass

@@ -1,142 +1,117 @@
-"""Fills and shards a model one unit at a time, and reads back how it is really sharded."""
+"""What every strategy answers to. The defaults suit a whole replica on each rank."""
 
-import warnings
+import importlib
+import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed import fsdp
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
-from torch.nn.parallel import DistributedDataParallel
 
-from distbench.config.schema import Config, ParallelConfig
-from distbench.errors import BadInput
+from distbench.config.schema import ParallelConfig
+from distbench.parallel.mesh import REPLICATE, SHARD, Mesh
 from distbench.results.record import Sharding
-from distbench.runtime.precision import Precision
 from distbench.runtime.ranks import Ranks
 
-Fill = Callable[[str], None]
-CAN_REDUCE_UNUSED = hasattr(FSDPModule, "set_reduce_scatter_unused_params")
 
-# Nearly every model returns views, and each rank would say so at every phase. view_writes.py looks
-# for the in-place write that it warns of.
-warnings.filterwarnings("ignore", message="FSDP2-wrapped module .* returned a view tensor")
+@dataclass(frozen=True)
+class Unfilled:
+    """A model whose parameters have no values yet."""
 
-
-def mesh_shape(config: Config, world_size: int, local_size: int, device: torch.device) -> tuple[int, ...]:
-    """(shards,) or (replicas, shards). Refuses a strategy that these ranks cannot carry."""
-    parallel = config.parallel
-    if parallel.cpu_offload and device.type == "cpu":
-        raise BadInput("parallel.cpu_offload needs a GPU: on device=cpu everything is in host memory already")
-    if parallel.name == "none" and world_size > 1 and config.task == "train":
-        raise BadInput(f"parallel=none would train {world_size} unrelated models; use parallel=ddp")
-    if parallel.find_unused_parameters and parallel.name != "ddp" and not CAN_REDUCE_UNUSED:
-        raise BadInput("with FSDP, parallel.find_unused_parameters needs torch 2.13; or use parallel=ddp")
-    if parallel.name != "hsdp":
-        return (world_size,)
-    nodes = world_size // local_size
-    replicas = parallel.replicate or max(nodes, 2)
-    if world_size % replicas:
-        raise BadInput(
-            f"parallel=hsdp cannot split {world_size} rank(s) into {replicas} replicas; "
-            f"set parallel.replicate to a divisor of {world_size}"
-        )
-    return (replicas, world_size // replicas)
+    module: nn.Module
+    units: list[str]  # paths, children before parents, without the root
+    fill: Callable[[str], None]  # gives values to the parameters below a path
+    dtype: torch.dtype  # of the weights that forward sees
+    has_unused_parameters: Callable[[], bool]  # takes a few passes, once the module is filled
 
 
-@cache
-def device_mesh(device_type: str, shape: tuple[int, ...]) -> DeviceMesh:
-    """Cached, since each mesh makes process groups that hold device memory."""
-    return init_device_mesh(device_type, shape, mesh_dim_names=("replicate", "shard")[-len(shape) :])
+class Strategy:
+    """Its methods take the model that `apply` returned. Paths and names are those of the unwrapped model."""
+
+    grad_scaler: type[torch.amp.GradScaler] = torch.amp.GradScaler
+
+    def __init__(self, settings: ParallelConfig, ranks: Ranks) -> None:
+        self.settings, self.ranks, self.shards = settings, ranks, settings.traits.shards
+        self.mesh = Mesh(self.axes(), ranks)
+
+    def axes(self) -> dict[str, int]:
+        return {SHARD if self.shards else REPLICATE: self.ranks.world_size}
+
+    def check(self, trains: bool) -> None:
+        """Raises BadInput if these ranks, or this release of torch, cannot carry the settings."""
+
+    def can_hold(self, parameter: nn.Parameter) -> bool:
+        """Whether a complex or integer parameter keeps its dtype."""
+        return not self.shards
+
+    def apply(self, model: Unfilled) -> nn.Module:
+        """Fills the model and spreads it over the mesh. Returns the module to call."""
+        model.fill("")
+        return model.module
+
+    def no_sync(self, model: nn.Module) -> AbstractContextManager[None]:
+        """Keeps the gradients of the body's backward passes on this rank."""
+        return model.no_sync()  # type: ignore[operator]
+
+    def reshard(self, model: nn.Module) -> None:
+        """Puts the shards back in place of any parameters that were left whole."""
+
+    def keep_buffers_apart(self, model: nn.Module) -> None:
+        """Stops the ranks from taking over one another's buffers."""
+
+    def in_lockstep(self, model: nn.Module, passes: float = math.inf) -> AbstractContextManager[None]:
+        """Raises ModelFault if the ranks are about to enter different collectives, in the first `passes`."""
+        return nullcontext()
+
+    def check_step(self, model: nn.Module, optimizer: torch.optim.Optimizer | None) -> None:
+        """Raises ModelFault if the last step did not reduce the same gradients on all ranks."""
+
+    def modules(self, model: nn.Module) -> dict[str, nn.Module]:
+        return dict(model.named_modules())
+
+    def parameters(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        return dict(model.named_parameters())
+
+    def units(self, model: nn.Module) -> dict[str, nn.Module]:
+        """The modules that gather their parameters when they are called."""
+        return {}
+
+    def bucket_bytes(self, model: nn.Module) -> int:
+        """The bytes of the buckets that hold the gradients, if those live outside Python."""
+        return 0
+
+    def offsets(self, model: nn.Module) -> dict[str, int]:
+        """Where this rank's shard begins in each flattened parameter, and so in its whole gradient."""
+        self.reshard(model)
+        parameters, place = self.parameters(model), self.mesh.coordinate(SHARD)
+        sizes = torch.zeros(self.mesh.size(SHARD), len(parameters), dtype=torch.long)
+        if len(sizes) > 1:
+            sizes[place] = torch.tensor([local(parameter).numel() for parameter in parameters.values()])
+            sizes = sizes.to(self.ranks.device)
+            dist.all_reduce(sizes, group=self.mesh.group(SHARD))
+        return dict(zip(parameters, sizes[:place].sum(0).tolist(), strict=True))
+
+    def label(self, model: nn.Module) -> tuple[str, list[int] | None]:
+        """The strategy's name and the shape of its mesh, read from the live model and not from settings."""
+        return "none", None
+
+    def describe(self, model: nn.Module) -> Sharding:
+        """Says how the model is really sharded."""
+        self.reshard(model)
+        (name, shape), modules = self.label(model), self.modules(model)
+        # fully_shard makes a subclass named FSDP<class>.
+        classes = [type(modules[path]).__name__.removeprefix("FSDP") for path in self.units(model)]
+        held = max(self.ranks.gather(sum(local(parameter).numel() for parameter in model.parameters())))
+        return Sharding(name, self.ranks.world_size, len(classes), held, shape, dict(Counter(classes)))
 
 
-def apply_fsdp(
-    module: nn.Module,
-    units: list[str],
-    fill: Fill,
-    settings: ParallelConfig,
-    precision: Precision,
-    ranks: Ranks,
-    shape: tuple[int, ...],
-) -> None:
-    # Inputs are not cast at each unit: that would round the RoPE tables that a model keeps in fp32.
-    mixed = fsdp.MixedPrecisionPolicy(precision.weights, torch.float32, cast_forward_inputs=False)
-    offload = fsdp.CPUOffloadPolicy() if settings.cpu_offload else fsdp.OffloadPolicy()
-    for path in (*units, ""):
-        fill(path)
-        fully_shard(
-            module.get_submodule(path),
-            mesh=device_mesh(ranks.device.type, shape),
-            # None is FSDP's default: all but the root, whose parameters backward needs at once.
-            reshard_after_forward=None if settings.reshard_after_forward else False,
-            mp_policy=mixed,
-            offload_policy=offload,
-        )
-    if settings.find_unused_parameters:
-        module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
-
-
-def apply_fsdp1(
-    module: nn.Module,
-    units: list[str],
-    fill: Fill,
-    settings: ParallelConfig,
-    precision: Precision,
-    ranks: Ranks,
-) -> nn.Module:
-    strategies = fsdp.ShardingStrategy
-    mixed = fsdp.MixedPrecision(precision.weights, torch.float32, cast_root_forward_inputs=False)
-
-    def wrap(part: nn.Module) -> nn.Module:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that it is deprecated, and that one rank means no shards
-            return FullyShardedDataParallel(
-                part,
-                sharding_strategy=strategies.FULL_SHARD
-                if settings.reshard_after_forward
-                else strategies.SHARD_GRAD_OP,
-                cpu_offload=fsdp.CPUOffload(settings.cpu_offload),
-                mixed_precision=None if precision.weights == torch.float32 else mixed,
-                device_id=ranks.device,
-                use_orig_params=True,  # torch.compile needs it
-            )
-
-    for path in units:
-        fill(path)
-        part = module.get_submodule(path)
-        parents = [(p, name) for p in module.modules() for name, child in p._modules.items() if child is part]
-        wrapped = wrap(part)
-        for parent, name in parents:
-            setattr(parent, name, wrapped)
-    fill("")
-    return wrap(module)
-
-
-def apply_ddp(module: nn.Module, find_unused: bool) -> nn.Module:
-    return DistributedDataParallel(module, find_unused_parameters=find_unused, gradient_as_bucket_view=True)
-
-
-@contextmanager
-def without_gradient_sync(model: nn.Module) -> Iterator[None]:
-    if isinstance(model, FSDPModule):
-        model.set_requires_gradient_sync(False)
-        yield
-        model.set_requires_gradient_sync(True)
-    else:
-        with model.no_sync():  # type: ignore[operator]
-            yield
-
-
-def reshard(model: nn.Module) -> None:
-    """After a forward pass with no backward, FSDP2 leaves whole parameters in place of the shards."""
-    for part in model.modules():
-        if isinstance(part, FSDPModule):
-            part.reshard()
+def make_strategy(settings: ParallelConfig, ranks: Ranks) -> Strategy:
+    """Finds the class by the name under which config/strategies.py registers it."""
+    return importlib.import_module(f"distbench.parallel.{settings.name}").STRATEGY(settings, ranks)
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -147,28 +122,3 @@ def local(tensor: Tensor) -> Tensor:
 
 def local_bytes(tensors: Iterable[Tensor]) -> int:
     return sum(local(tensor).nbytes for tensor in tensors)
-
-
-def plain_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters under the names that they have in the unwrapped model."""
-    if isinstance(model, DistributedDataParallel):
-        model = model.module
-    return {name.replace("_fsdp_wrapped_module.", ""): p for name, p in model.named_parameters()}
-
-
-def observe_sharding(model: nn.Module, ranks: Ranks) -> Sharding:
-    reshard(model)
-    mesh = next((list(p.device_mesh.shape) for p in model.parameters() if isinstance(p, DTensor)), None)
-    if isinstance(model, FSDPModule):
-        strategy = "hsdp" if mesh and len(mesh) == 2 else "fsdp"
-        # fully_shard makes a subclass named FSDP<class>.
-        classes = [
-            type(m).__name__.removeprefix("FSDP") for m in model.modules() if isinstance(m, FSDPModule)
-        ]
-    elif isinstance(model, FullyShardedDataParallel):
-        strategy, mesh = "fsdp1", [model.world_size]
-        classes = [type(m.module).__name__ for m in FullyShardedDataParallel.fsdp_modules(model)]
-    else:
-        strategy, classes = "ddp" if isinstance(model, DistributedDataParallel) else "none", []
-    held = max(ranks.gather(sum(local(parameter).numel() for parameter in model.parameters())))
-    return Sharding(strategy, ranks.world_size, len(classes), held, mesh, dict(Counter(classes)))

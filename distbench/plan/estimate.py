@@ -18,10 +18,11 @@ from distbench.plan.ledger import Ledger
 from distbench.plan.simulate import Trace, simulate
 from distbench.plan.speed import communicated, step_seconds
 from distbench.results.plan import KINDS, Plan, Speed
-from distbench.runtime.fake import fake_ranks
-from distbench.workload.prepare import Workload, prepare
-
-_CPU = torch.device("cpu")
+from distbench.runtime.fake import fake_group
+from distbench.runtime.ranks import Ranks
+from distbench.workload.prepare import prepare
+from distbench.workload.tasks import task_type
+from distbench.workload.workload import Workload
 
 
 def prepare_for(config: Config, hardware: Hardware, world_size: int) -> Workload:
@@ -34,9 +35,9 @@ def prepare_for(config: Config, hardware: Hardware, world_size: int) -> Workload
     if config.precision == "auto" and hardware.device == "cuda":
         config = replace(config, precision="bf16")
     config = replace(config, model=replace(config.model, pretrained=False))  # values change no size
-    local_size = min(world_size, hardware.gpus_per_node)
+    ranks = Ranks(0, world_size, min(world_size, hardware.gpus_per_node), torch.device("cpu"))
     with _explaining(f"model={config.model.name} does not load"):
-        return prepare(config, _CPU, world_size, local_size, stands_for=torch.device(hardware.device))
+        return prepare(config, ranks, stands_for=torch.device(hardware.device))
 
 
 @contextmanager
@@ -55,23 +56,20 @@ def _explaining(failure: str) -> Iterator[None]:
 def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool = False) -> Plan:
     workload = prepare_for(config, hardware, world_size)
     config = workload.config
-    with (
-        fake_ranks(world_size, min(world_size, hardware.gpus_per_node)) as ranks,
-        _explaining(f"model={config.model.name} does not run on fake tensors"),
-    ):
-        trace, unread = simulate(workload, ranks, whole)
+    with fake_group(world_size), _explaining(f"model={config.model.name} does not run on fake tensors"):
+        trace, unread = simulate(workload, whole)
     idle = describe_idle(unread, workload)
     worst, usage = max(trace.items(), key=lambda entry: entry[1].peak.total())
     peak = usage.peak.total()
     streams: Counter[str] = reduce(or_, (usage.streams for usage in trace.values()))
     arms = [arm for arm in config.arms if arm == "eager" or config.compile.name == "inductor"]
-    speeds = {arm: _speed(trace, workload, hardware, world_size, arm) for arm in arms}
+    speeds = {arm: _speed(trace, workload, hardware, arm) for arm in arms}
     collective_bytes = communicated(trace, config) if world_size > 1 else {}
     return Plan(
         config=asdict(config),
         hardware=asdict(hardware),
         world_size=world_size,
-        levers=list(workload.tuning.levers),
+        levers=list(workload.recipe.levers),
         parameters=workload.facts.parameters or 0,
         idle_parameters=idle.parameters,
         idle_modules=idle.modules,
@@ -91,18 +89,13 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
     )
 
 
-def _speed(trace: Trace, workload: Workload, hardware: Hardware, world_size: int, arm: str) -> Speed:
-    config = workload.config
+def _speed(trace: Trace, workload: Workload, hardware: Hardware, arm: str) -> Speed:
     seconds = step_seconds(trace, workload, hardware, arm)
-    if config.task == "generate":
-        tokens = config.batch_size * config.generate.num_return_sequences * config.generate.max_new_tokens
-    else:
-        with Ledger(gloo_buffers=False):  # so that a large batch takes no memory
-            batch = workload.batches.make(0, 0) if workload.batches.custom else {}
-            tokens = config.grad_accum * (workload.batches.count_tokens(batch, config.seq_len) or 0)
+    with Ledger(gloo_buffers=False):  # so that a large batch takes no memory
+        num_tokens = workload.strategy.mesh.dp_size * task_type(workload.config).planned_tokens(workload)
     if not seconds:
         return Speed(None, None)
-    return Speed(1000 * seconds, world_size * tokens / seconds or None)
+    return Speed(1000 * seconds, num_tokens / seconds or None)
 
 
 def _left_out(config: Config) -> list[str]:
@@ -123,6 +116,6 @@ def _left_out(config: Config) -> list[str]:
             compile_.name not in ("none", "inductor")
         ),
         "the shorter lengths of compile.dynamic": compile_.dynamic,
-        "sequences that end early": config.task == "generate",
+        "sequences that end early": config.generates,
     }
     return [text for text, true in applies.items() if true]

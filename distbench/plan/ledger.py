@@ -12,11 +12,12 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from distbench.measure.counting import collective_of, tensor_bytes
 from distbench.measure.products import is_attention, named_arguments, op_flops
 from distbench.runtime.fake import FakeTensor, active_fake_mode, fake_mode, finished_collective
+from distbench.runtime.nested import tensors_in
 
 _aten = torch.ops.aten
 _MOST_REAL_ELEMENTS = 2**22
@@ -25,7 +26,7 @@ _FREE = ("_unsafe_view", "all_gather_copy_in", "zeros_like")  # the last makes t
 _LOOK_UPS = ("embedding", "gather", "index", "index_select", "scatter_", "index_copy_")  # touch only a part
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """A part of a step."""
 
     round: int  # the micro-step, or the pass of generation
@@ -45,8 +46,8 @@ class Holding:
 
 @dataclass
 class Record:
-    changes: list[tuple[Stretch | None, Holding, int]] = field(default_factory=list)
-    work: dict[Stretch | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    changes: list[tuple[Segment | None, Holding, int]] = field(default_factory=list)
+    work: dict[Segment | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
 
 class Ledger(TorchDispatchMode):
@@ -56,7 +57,7 @@ class Ledger(TorchDispatchMode):
         super().__init__()
         self.fake = fake_mode()
         self.record = Record()
-        self.stretch: Stretch | None = None  # None outside the step that counts
+        self.segment: Segment | None = None  # None outside the step that counts
         self.kind = "parameters"  # of what is allocated now
         self._gloo_buffers = gloo_buffers
         self._held: dict[int, Holding] = {}
@@ -91,12 +92,12 @@ class Ledger(TorchDispatchMode):
         others = [change for change in self.record.changes if id(change[1]) not in lasting]
         self.record.changes[:] = [*((None, holding, holding.size) for holding in lasting.values()), *others]
 
-    def enter(self, stretch: Stretch | None) -> None:
-        self.stretch = stretch
-        self._change(Holding(self.kind, 0), 0)  # so that a stretch that allocates nothing has a level too
+    def enter(self, segment: Segment | None) -> None:
+        self.segment = segment
+        self._change(Holding(self.kind, 0), 0)  # so that a segment that allocates nothing has a level too
 
     def communicate(self, collective: str, size: int) -> None:
-        self.record.work[self.stretch].update({collective: size, f"{collective} calls": 1})
+        self.record.work[self.segment].update({collective: size, f"{collective} calls": 1})
 
     def _note(self, storage: UntypedStorage) -> Holding:
         key = storage._cdata
@@ -111,7 +112,7 @@ class Ledger(TorchDispatchMode):
         return self._held[key]
 
     def _change(self, holding: Holding, size: int) -> None:
-        self.record.changes.append((self.stretch, holding, size - holding.size))
+        self.record.changes.append((self.segment, holding, size - holding.size))
         holding.size = size
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,10 +125,10 @@ class Ledger(TorchDispatchMode):
         if func.namespace == "c10d":
             self._collective(func, args)
             return finished_collective(func, args)
-        inputs = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        inputs = list(tensors_in((args, kwargs)))
         output = self._run(func, args, kwargs, inputs)
         if not func.is_view:
-            outputs = [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+            outputs = list(tensors_in(output))
             self.hold(outputs)
             self._count(func, args, kwargs, output, inputs, outputs)
         if func.overloadpacket.__name__ == "chunk_cat":
@@ -151,7 +152,7 @@ class Ledger(TorchDispatchMode):
             args = (args[0], [each for index in args[1] for each in _as_positions(index)])
         with self.fake:
             output = func(*args, **kwargs)
-        if all_real and all(_is_small(leaf) for leaf in tree_leaves(output) if isinstance(leaf, Tensor)):
+        if all_real and all(map(_is_small, tensors_in(output))):
             return func(*args, **kwargs)
         return output if func.is_view else tree_map_only(FakeTensor, _zeros_if_index, output)
 
@@ -167,7 +168,7 @@ class Ledger(TorchDispatchMode):
     def _count(
         self, func: Any, args: Any, kwargs: Any, output: Any, inputs: list[Tensor], outputs: list[Tensor]
     ) -> None:
-        name, work = func.overloadpacket.__name__, self.record.work[self.stretch]
+        name, work = func.overloadpacket.__name__, self.record.work[self.segment]
         if "empty" in name or name in _FREE or not (inputs or outputs):
             return
         sizes = [_touched_bytes(tensor) for tensor in (*inputs, *outputs)]

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distbench.parallel.strategy import Strategy, Unfilled
 from distbench.plan.ledger import Ledger
 from distbench.runtime.fake import FakeTensor
 
@@ -62,8 +63,17 @@ def only_first_shards() -> Iterator[None]:
         yield
 
 
+class SimulatedDDP(Strategy):
+    """Stands in for DDP, whose reducer is C++ that needs real tensors."""
+
+    ledger: Ledger
+
+    def apply(self, model: Unfilled) -> nn.Module:
+        return BucketedGradients(super().apply(model), self.ledger)
+
+
 class BucketedGradients(nn.Module):
-    """DDP's reducer is C++ that needs real tensors. This holds and sends what it does."""
+    """Holds and sends what DDP's reducer does."""
 
     def __init__(self, module: nn.Module, ledger: Ledger) -> None:
         super().__init__()
@@ -86,4 +96,4 @@ class BucketedGradients(nn.Module):
         self._ledger.hold([parameter.grad], "gradients")
         if self._syncing:
             parameter.grad = self._buckets[parameter]
-            self._ledger.record.work[self._ledger.stretch]["all_reduce"] += parameter.nbytes
+            self._ledger.record.work[self._ledger.segment]["all_reduce"] += parameter.nbytes

@@ -1,40 +1,33 @@
-"""Sets the levers on a model, on its FSDP units and on the process."""
+"""Sets the levers on a model's FSDP units and on the process."""
 
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
-from distbench.compile.compiler import Compiler
 from distbench.models.layout import Layout
-from distbench.transforms.chunked_loss import Kernel, apply_chunked_loss, exponentiate
-from distbench.recipe.levers import Tuning
+from distbench.recipe.levers import Recipe
 from distbench.recipe.shared_memory import use_shared_memory
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import keeping_freed_memory
 
 
-def tune_module(module: nn.Module, tuning: Tuning, compiler: Compiler) -> None:
-    """Before compiling and sharding."""
-    if "chunked_loss" in tuning.levers:
-        kernel: Kernel = exponentiate
-        if "compiled_loss" in tuning.levers:
-            kernel = compiler.by_arm(kernel)
-        apply_chunked_loss(module, str(tuning.head), tuning.shifted_labels, kernel)
-
-
-def tune_units(module: Any, tuning: Tuning, layout: Layout, ranks: Ranks) -> None:
-    """After FSDP2 has sharded the module."""
-    if "end_units" in tuning.levers:
+def tune_units(model: nn.Module, recipe: Recipe, layout: Layout, ranks: Ranks) -> None:
+    """Sets the levers that act on the units of FSDP2, once it has sharded the module."""
+    if not isinstance(model, FSDPModule):  # as when the check tries another strategy
+        return
+    module: Any = model
+    if "end_units" in recipe.levers:
         # A look-up's gradient does not depend on the table, and a chunked head has its gradients already.
-        for path in (tuning.embedding, tuning.head if "chunked_loss" in tuning.levers else None):
+        for path in (recipe.embedding, recipe.head if "chunked_loss" in recipe.levers else None):
             if path in layout.units:
                 module.get_submodule(path).set_unshard_in_backward(False)
-    if "keep_last_block" in tuning.levers:
+    if "keep_last_block" in recipe.levers:
         module.get_submodule(layout.blocks[-1]).set_reshard_after_forward(False)
-    if "shared_memory" in tuning.levers:
+    if "shared_memory" in recipe.levers:
         use_shared_memory(module, ranks)
 
 
-def tuned_process(tuning: Tuning) -> AbstractContextManager[None]:
-    return keeping_freed_memory() if "keep_memory" in tuning.levers else nullcontext()
+def tuned_process(recipe: Recipe) -> AbstractContextManager[None]:
+    return keeping_freed_memory() if "keep_memory" in recipe.levers else nullcontext()

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distbench.data.batches import Batch
+from distbench.data.labels import targets_of
 from distbench.errors import first_line
 from distbench.models.blueprint import loss_of
-from distbench.transforms.chunked_loss import targets_of
 from distbench.runtime.fake import fake_mode
 
 _PROBE_SPREAD = 10  # wide enough for a soft cap on the logits to show

@@ -12,6 +12,9 @@ from distbench.config.schema import LEVERS, Config
 from distbench.data.batches import Batches
 from distbench.errors import BadInput
 from distbench.models.layout import Layout, untied
+from distbench.parallel.fsdp import FSDP2
+from distbench.parallel.mesh import REPLICATE
+from distbench.parallel.strategy import Strategy
 from distbench.recipe import shared_memory
 from distbench.recipe.ends import NoPlainHead, find_end, find_label_shift
 from distbench.runtime.precision import Precision
@@ -20,7 +23,7 @@ _PROBE_LENGTH = 8
 
 
 @dataclass(frozen=True)
-class Tuning:
+class Recipe:
     levers: tuple[str, ...] = ()  # those that act
     embedding: str | None = None  # paths
     head: str | None = None
@@ -28,18 +31,18 @@ class Tuning:
     notes: tuple[str, ...] = ()
 
 
-def find_tuning(
+def find_recipe(
     config: Config,
     precision: Precision,
     module: nn.Module,
     spare: Callable[[], nn.Module],
     layout: Layout,
     batches: Batches,
-    local_size: int,
-) -> Tuning:
-    """`spare` builds another skeleton, which may be taken apart."""
+    strategy: Strategy,
+) -> Recipe:
+    """Finds the levers that act. `spare` builds another skeleton, which may be taken apart."""
     if config.recipe == "stock":
-        return Tuning()
+        return Recipe()
     embedding = find_end(module, "get_input_embeddings", nn.Embedding)
     head = find_end(module, "get_output_embeddings", nn.Linear)
 
@@ -57,8 +60,9 @@ def find_tuning(
             return NoPlainHead(str(reason))  # without the traceback, which holds the spare model
 
     levers: list[str] = []
-    training = (lambda: config.task == "train", "task=train")
-    fsdp2 = (lambda: config.parallel.name in ("fsdp", "hsdp"), "parallel=fsdp or hsdp")
+    world_size, local_size = strategy.ranks.world_size, strategy.ranks.local_size
+    training = (lambda: config.trains, "task=train")
+    fsdp2 = (lambda: isinstance(strategy, FSDP2), "parallel=fsdp or hsdp")
     on_cpu = (lambda: config.device == "cpu", "device=cpu")
     plain_head = (lambda: isinstance(shift(), bool), "a linear head whose loss is a plain cross-entropy")
     needs: dict[str, list[tuple[Callable[[], object], str]]] = {
@@ -93,8 +97,8 @@ def find_tuning(
         "keep_memory": [on_cpu, (lambda: platform.libc_ver()[0] == "glibc", "glibc")],
         "shared_memory": [
             on_cpu,
-            (lambda: config.parallel.name == "fsdp", "parallel=fsdp"),
-            (lambda: 1 < batches.world_size == local_size, "several ranks, all on one host"),
+            (lambda: fsdp2[0]() and REPLICATE not in strategy.mesh.axes, "parallel=fsdp"),
+            (lambda: 1 < world_size == local_size, "several ranks, all on one host"),
             (lambda: local_size <= shared_memory.MOST_RANKS, f"at most {shared_memory.MOST_RANKS} ranks"),
             (lambda: os.path.isdir(shared_memory.FOLDER), shared_memory.FOLDER),
         ],
@@ -116,4 +120,4 @@ def find_tuning(
     if not levers:
         refusal = "no lever of recipe=tuned acts on this run, so it would be the stock one; use recipe=stock"
         raise BadInput(". ".join([refusal, *notes]))
-    return Tuning(tuple(levers), embedding, head, "chunked_loss" in levers and shift() is True, tuple(notes))
+    return Recipe(tuple(levers), embedding, head, "chunked_loss" in levers and shift() is True, tuple(notes))

@@ -51,7 +51,7 @@ def _all_gather(whole: Tensor) -> None:
     for parts in whole.view(ranks.world_size, -1).split(window.capacity(whole.dtype, ranks.world_size), 1):
         slots = window.next_slots(whole.dtype, *parts.shape)
         slots[ranks.rank].copy_(parts[ranks.rank])
-        ranks.line_up()
+        ranks.barrier()
         for peer in _peers(ranks):
             parts[peer].copy_(slots[peer])
 
@@ -65,7 +65,7 @@ def _reduce_scatter(own: Tensor, whole: Tensor, average: bool) -> None:
         slots = window.next_slots(whole.dtype, size, size - 1, len(total))  # by receiver, then by distance
         for distance, peer in enumerate(_peers(ranks)):
             slots[peer, distance].copy_(parts[peer])
-        ranks.line_up()
+        ranks.barrier()
         torch.add(parts[rank], slots[rank, 0], out=total)
         for received in slots[rank, 1:]:
             total += received

@@ -13,10 +13,7 @@ import torch.distributed as dist
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 
-from distbench.parallel.strategy import device_mesh
-from distbench.runtime.ranks import Ranks
-
-__all__ = ["FakeTensor", "active_fake_mode", "fake_mode", "fake_ranks", "finished_collective"]
+__all__ = ["FakeTensor", "active_fake_mode", "fake_group", "fake_mode", "finished_collective"]
 
 
 class _Mode(FakeTensorMode):
@@ -37,15 +34,14 @@ def fake_mode() -> FakeTensorMode:
 
 
 @contextmanager
-def fake_ranks(world_size: int, local_size: int) -> Iterator[Ranks]:
-    """This process as rank 0, which has the largest shards."""
+def fake_group(world_size: int) -> Iterator[None]:
+    """Makes this process rank 0, which has the largest shards."""
     from torch.testing._internal.distributed.fake_pg import FakeStore  # the import registers the back end
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=world_size)
     try:
-        yield Ranks(0, world_size, local_size, torch.device("cpu"), None)
+        yield
     finally:
-        device_mesh.cache_clear()
         dist.destroy_process_group()
 
 

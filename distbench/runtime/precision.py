@@ -1,6 +1,5 @@
 """What each `precision` means in dtypes."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import torch
 from torch import Tensor
 
 from distbench.errors import BadInput
+from distbench.runtime.nested import map_tensors
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -48,11 +48,3 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def place(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Moves the tensors of a batch, however nested, and casts the floating-point ones."""
     return map_tensors(batch, lambda tensor: cast(tensor.to(device), dtype))
-
-
-def map_tensors(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(batch, dict):
-        return {key: map_tensors(value, change) for key, value in batch.items()}
-    if type(batch) in (list, tuple):
-        return type(batch)(map_tensors(value, change) for value in batch)
-    return change(batch) if isinstance(batch, Tensor) else batch

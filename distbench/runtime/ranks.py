@@ -1,7 +1,7 @@
 """The device of this process and its process group."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,7 +19,9 @@ class Ranks:
     world_size: int
     local_size: int  # processes on this host
     device: torch.device
-    control: Any  # a gloo group, so that bookkeeping never touches the device or its memory
+    # A gloo group, so that bookkeeping never touches the device or its memory. None outside a run.
+    control: Any = None
+    device_meshes: dict[Any, Any] = field(default_factory=dict)  # kept, since their groups hold device memory
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""
@@ -32,7 +34,7 @@ class Ranks:
         if self.device.type != "cpu":
             torch.accelerator.synchronize()
 
-    def line_up(self) -> None:
+    def barrier(self) -> None:
         """Returns once every rank's device is idle."""
         self.synchronize()
         if self.world_size > 1:

@@ -13,7 +13,7 @@ from distbench.common.secrets import redact
 from distbench.common.units import format_size
 from distbench.config.command_line import Settings, as_words
 from distbench.search.search import NEGLIGIBLE, Candidate
-from distbench.search.trials import Trial
+from distbench.search.trials import Measured
 
 _SHOWN_PLANS = 8
 _PLAN_RESOLUTION = 0.95  # estimates nearer than this say nothing about the order
@@ -73,7 +73,7 @@ def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
     return Advice(False, ranking[0].command, "unchecked", ranking, notes=[note])
 
 
-def from_trials(trials: Sequence[Trial], start: list[str], memory_limit: int | None, root: Path) -> Advice:
+def from_trials(trials: Sequence[Measured], start: list[str], memory_limit: int | None, root: Path) -> Advice:
     check = trials[0].results[-1]
     won = check and len(trials[0].results) > 1 and not trials[0].fault(memory_limit)
     ranking = []
@@ -92,7 +92,7 @@ def from_trials(trials: Sequence[Trial], start: list[str], memory_limit: int | N
     return Advice(True, ranking[0].command, check.status, ranking, notes=notes)
 
 
-def _verdict(trial: Trial, winner: Trial | None) -> str:
+def _verdict(trial: Measured, winner: Measured | None) -> str:
     if winner is None:
         return "unchecked"
     if trial is winner:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 from distbench.common.units import format_size
 from distbench.config.command_line import Settings, as_words
-from distbench.config.schema import SHARDED
+from distbench.config.strategies import SHARDED
 from distbench.errors import BadInput
 from distbench.search.planner import Planner
 from distbench.search.search import Candidate

@@ -4,7 +4,8 @@ from distbench.config.command_line import Settings
 from distbench.config.compose import sweep_values
 from distbench.config.grid import whole_number
 from distbench.config.keys import Role
-from distbench.config.schema import SHARDED, Config
+from distbench.config.schema import Config
+from distbench.config.strategies import SHARDED
 from distbench.errors import BadInput
 
 MOST_VALUES = 64  # of one key
@@ -32,11 +33,9 @@ def find_axes(
 ) -> list[Axis]:
     """The first axis is the batch, smallest first. The others start with the likeliest value."""
     strategies = _strategies(config, typed, world_size, node_size)
-    shards = world_size > 1 and any(
-        each.get("parallel", config.parallel.name) in SHARDED for each in strategies
-    )
+    shards = world_size > 1 and any(each["parallel"] in SHARDED for each in strategies)
     usual = {
-        "checkpointing": ["none", "selective", "full"] if config.task == "train" else [],
+        "checkpointing": ["none", "selective", "full"] if config.trains else [],
         "parallel.reshard_after_forward": ["true", "false"] if shards else [],
         "recipe": ["tuned", "stock"],
     }
@@ -58,7 +57,7 @@ def _batches(config: Config, typed: Choices, world_size: int, global_batch: int 
     if left_over:
         raise BadInput(f"global_batch_size={global_batch} cannot be split evenly over {world_size} ranks")
     sizes = [size for size in sizes or range(1, each + 1) if each % size == 0]
-    if config.task != "train":
+    if not config.trains:
         sizes = [size for size in sizes if size == each]
     if not sizes:
         raise BadInput(f"no batch_size given makes up the {each} sequence(s) a rank of global_batch_size")

@@ -19,7 +19,9 @@ _MOST_CHECKS = 3
 
 
 @dataclass
-class Trial:
+class Measured:
+    """A candidate with the results of its launches."""
+
     candidate: Candidate
     results: list[Result | None] = field(default_factory=list)
 
@@ -54,12 +56,14 @@ class Trial:
                 return result.status if result else "not run"
         return "over the limit" if memory_limit and (self.peak_memory_bytes or 0) > memory_limit else None
 
-    def ties_with(self, other: "Trial") -> bool:
+    def ties_with(self, other: "Measured") -> bool:
         ratio = launch_ratio(self.rates, other.rates, assumed_noise([*self.arms, *other.arms]))
         return ratio.low <= 1 <= ratio.high
 
 
-def most_promising(candidates: Sequence[Candidate], trials: Sequence[Trial], count: int) -> list[Candidate]:
+def most_promising(
+    candidates: Sequence[Candidate], trials: Sequence[Measured], count: int
+) -> list[Candidate]:
     """Learns how the plan errs for each setting from the runs so far, and favours settings not yet seen.
 
     It is a Bayesian linear regression of log(measured / planned) on the settings.
@@ -99,9 +103,9 @@ def run_trials(
     most_runs: int,
     at_a_time: int,
     memory_limit: int | None,
-) -> list[Trial]:
+) -> list[Measured]:
     """The winner first, then the others by speed, then those with a fault. One run is kept for the check."""
-    trials: list[Trial] = []
+    trials: list[Measured] = []
     while True:
         seconds = [result.seconds or 0 for trial in trials for result in trial.results if result]
         affordable = int((budget_s - sum(seconds)) / max(seconds)) - 1 if any(seconds) else 1
@@ -109,9 +113,9 @@ def run_trials(
         if not (chosen := most_promising(candidates, trials, count)):
             break
         results = measure([(candidate, False) for candidate in chosen])
-        trials += [Trial(candidate, [result]) for candidate, result in zip(chosen, results, strict=True)]
+        trials += [Measured(candidate, [result]) for candidate, result in zip(chosen, results, strict=True)]
 
-    def order(trial: Trial) -> tuple[bool, float]:
+    def order(trial: Measured) -> tuple[bool, float]:
         return trial.fault(memory_limit) is not None, -trial.rate
 
     trials.sort(key=order)

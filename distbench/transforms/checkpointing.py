@@ -8,6 +8,10 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
+from distbench.config.schema import Config
+from distbench.errors import BadInput
+from distbench.transforms.transform import Site, Transform
+
 _MOST_BUFFER_ELEMENTS = 2**16  # larger ones are masks and tables, whose copies would count as memory
 _aten = torch.ops.aten
 # The products with weights and the fused attention kernels: dear to recompute for what they store.
@@ -21,6 +25,20 @@ _KEPT_WHEN_SELECTIVE = [
     _aten._scaled_dot_product_cudnn_attention.default,
 ]
 _selective_contexts = partial(create_selective_checkpoint_contexts, _KEPT_WHEN_SELECTIVE)
+
+
+def choose(config: Config, draft: Site) -> Transform | None:
+    if (mode := config.checkpointing) == "none":
+        return None
+    if not draft.blocks:
+        raise BadInput("checkpointing needs blocks, and none were found; name their class in model.wrap")
+
+    def apply(site: Site) -> None:
+        site.compiler.checkpoint_file = __file__
+        for path in site.blocks:
+            apply_checkpointing(site.module.get_submodule(path), mode)
+
+    return Transform(apply, off="checkpointing=none", stage="checkpointing")
 
 
 def apply_checkpointing(block: nn.Module, mode: str) -> None:

@@ -9,11 +9,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distbench.config.schema import Config
 from distbench.data.batches import IGNORED_LABEL
+from distbench.data.labels import targets_of
+from distbench.transforms.transform import Site, Transform
 
 LEAST_CHUNK_TOKENS = 256  # each chunk streams the whole weight three times
 MOST_CHUNKS = 8  # each one rounds a half-precision gradient once more
 Kernel = Callable[[Tensor], tuple[Tensor, Tensor]]
+
+
+def choose(config: Config, draft: Site) -> Transform | None:
+    return Transform(_apply) if config.recipe == "tuned" else None
+
+
+def _apply(site: Site) -> None:
+    recipe = site.recipe
+    if "chunked_loss" in recipe.levers:
+        kernel = site.compiler.by_arm(exponentiate) if "compiled_loss" in recipe.levers else exponentiate
+        apply_chunked_loss(site.module, str(recipe.head), recipe.shifted_labels, kernel)
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -44,21 +58,21 @@ class _HeadAndLoss(torch.autograd.Function):
         chunks, losses = _chunks(hidden, targets, shares, of_hidden), []
         room = hidden.new_empty(len(chunks[0][0]), len(weight))
         for rows, wanted, share, of_rows in chunks:
-            slopes = torch.mm(rows, weight.T, out=room[: len(rows)])
+            grads = torch.mm(rows, weight.T, out=room[: len(rows)])
             if bias is not None:
-                slopes += bias
-            chosen = slopes.gather(-1, wanted).float()
-            largest, sums = kernel(slopes)
+                grads += bias
+            chosen = grads.gather(-1, wanted).float()
+            largest, sums = kernel(grads)
             losses.append(((sums.log() + largest - chosen) * share).sum())
             # Each row is now the gradient of its logits over `scale`, which is cheaper to apply elsewhere.
-            slopes.scatter_(-1, wanted, ((chosen - largest).exp() - sums).to(slopes.dtype))
+            grads.scatter_(-1, wanted, ((chosen - largest).exp() - sums).to(grads.dtype))
             scale = share / sums
-            torch.mul(slopes @ weight, scale, out=of_rows)
+            torch.mul(grads @ weight, scale, out=of_rows)
             if ctx.needs_input_grad[1]:
                 scaled = (rows * scale).to(rows.dtype)
-                of_weight = slopes.T @ scaled if of_weight is None else of_weight.addmm_(slopes.T, scaled)
+                of_weight = grads.T @ scaled if of_weight is None else of_weight.addmm_(grads.T, scaled)
             if of_bias is not None:
-                of_bias += (slopes * scale).sum(0)
+                of_bias += (grads * scale).sum(0)
         ctx.gradients = [of_hidden, of_weight, of_bias]
         return torch.stack(losses).sum()
 
@@ -82,10 +96,6 @@ def _head_and_loss(head: nn.Linear, hidden: Tensor, targets: Tensor, kernel: Ker
         losses.append(F.cross_entropy(logits.float(), wanted, reduction="sum"))
         hits.append((logits.argmax(-1) == wanted)[wanted != IGNORED_LABEL])
     return {"loss": torch.stack(losses).sum() / sum(map(len, hits)), "hits": torch.cat(hits)}
-
-
-def targets_of(labels: Tensor, shifted: bool) -> Tensor:
-    return F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL) if shifted else labels
 
 
 def apply_chunked_loss(module: nn.Module, head_path: str, shifted: bool, kernel: Kernel) -> None:

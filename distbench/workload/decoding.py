@@ -1,8 +1,6 @@
 """Runs the `generate` of transformers on any model here, sharded or not."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from distbench.config.schema import GENERATING_KINDS, Config, GenerateConfig
 from distbench.data.batches import Batch, position_limit
 from distbench.errors import BadInput
+from distbench.models.layout import is_encoder_decoder
 
 # transformers renamed it.
 CACHE = (
@@ -82,16 +81,6 @@ def end_tokens(eos_token_id: int | list[int] | None) -> list[int]:
     return [eos_token_id] if isinstance(eos_token_id, int) else list(eos_token_id or ())
 
 
-def is_encoder_decoder(module: nn.Module) -> bool:
-    return bool(getattr(module.config, "is_encoder_decoder", False))
-
-
-def encoder_paths(module: Any) -> list[str]:
-    """`generate` calls the encoder by itself, and not through the model's forward."""
-    encoder = module.get_encoder() if is_encoder_decoder(module) else None
-    return [path for path, part in module.named_modules() if part is encoder]
-
-
 def make_prompts(batch: Batch, encoder_decoder: bool, pad: int) -> Batch:
     """The prompts of a decoder-only model are left-padded, from none in the first row to nearly half."""
     if encoder_decoder:
@@ -101,21 +90,6 @@ def make_prompts(batch: Batch, encoder_decoder: bool, pad: int) -> Batch:
     padding = torch.arange(rows, device=tokens.device) * (length // 2) // rows
     mask = torch.arange(length, device=tokens.device) >= padding[:, None]
     return {"input_ids": tokens.masked_fill(~mask, pad), "attention_mask": mask.long()}
-
-
-def allow_generation(module: nn.Module) -> None:
-    """Makes `module(run=function)` call `function(module)`.
-
-    The whole of generation then lies inside one call of the root, so every strategy gathers the
-    root's parameters for it, just as for a forward pass.
-    """
-    forward = module.forward
-
-    @functools.wraps(forward)
-    def dispatch(*args: Any, run: Callable[[nn.Module], Any] | None = None, **kwargs: Any) -> Any:
-        return run(module) if run else forward(*args, **kwargs)
-
-    module.forward = dispatch
 
 
 def generator_of(module: nn.Module) -> Any:

@@ -58,7 +58,7 @@ def find_digests(config: Config) -> dict[str, str]:
         readers["hub_config"] = partial(_hub_config, model.hub)
         if config.data != "synthetic":
             readers["tokenizer"] = partial(_tokenizer, model.hub)
-        if config.task == "generate":
+        if config.generates:
             readers["end_tokens"] = partial(_end_tokens, model.hub)
         if model.pretrained:
             readers["weights"] = partial(_weights, model.hub)

@@ -5,16 +5,15 @@ from collections import defaultdict
 
 import torch
 from torch import nn
-from torch.torch_version import TorchVersion
 
-from distbench.config.schema import SHARDED
 from distbench.errors import BadInput
+from distbench.parallel.strategy import Strategy
 from distbench.runtime.precision import Precision
 
 _MOST_NAMES = 4
 
 
-def dtype_changes(module: nn.Module, precision: Precision, strategy: str) -> list[str]:
+def dtype_changes(module: nn.Module, precision: Precision, strategy: Strategy) -> list[str]:
     """Lists the parameters that compute in another dtype than their model asks for."""
     changed: dict[tuple[torch.dtype, str], list[str]] = defaultdict(list)
     kept_in_fp32 = [
@@ -30,7 +29,9 @@ def dtype_changes(module: nn.Module, precision: Precision, strategy: str) -> lis
     mixed = len({p.dtype for p in module.parameters() if p.is_floating_point()}) > 1
     for name, parameter in module.named_parameters():
         if not parameter.is_floating_point():
-            _refuse_if_lost(name, parameter, strategy)
+            if not strategy.can_hold(parameter):
+                own, key = _short(parameter.dtype), f"parallel={strategy.settings.name}"
+                raise BadInput(f"{name} is {own}, which {key} cannot keep; use parallel=ddp")
         elif parameter.dtype == precision.weights:
             continue
         elif asks_for_fp32.search(name):
@@ -41,15 +42,6 @@ def dtype_changes(module: nn.Module, precision: Precision, strategy: str) -> lis
         f"{_patterns(names)}: {_short(precision.weights)} instead of {_short(own)}; {reason}"
         for (own, reason), names in changed.items()
     ]
-
-
-def _refuse_if_lost(name: str, parameter: nn.Parameter, strategy: str) -> None:
-    """Refuses a complex or integer parameter that the strategy would cast, or cannot hold."""
-    holds_frozen = strategy != "fsdp1" and TorchVersion(torch.__version__) >= "2.13.0.dev"
-    if strategy in SHARDED and (parameter.requires_grad or not holds_frozen):
-        raise BadInput(
-            f"{name} is {_short(parameter.dtype)}, which parallel={strategy} cannot keep; use parallel=ddp"
-        )
 
 
 def _patterns(names: list[str]) -> str:

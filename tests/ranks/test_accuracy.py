@@ -15,7 +15,8 @@ from distbench.accuracy import trial
 from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
 from distbench.parallel.strategy import local
-from distbench.workload.prepare import build_model, prepare
+from distbench.workload.assemble import build_model
+from distbench.workload.prepare import prepare
 from distbench.workload.tasks.train import Training
 
 SMALL = "model.layers.1.self_attn.q_proj.weight"  # at initialisation, a thousandth of the head's gradient
@@ -31,9 +32,9 @@ def check(ranks, variants, plant=None):
         if plant:
             stack.enter_context(plant(ranks))
         for config in configs:
-            workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
+            workload = prepare(config, ranks)
             job = SimpleNamespace(step=lambda arm: None)
-            under_way = accuracy.Check(workload, trial.Harness(ranks, compiler, job), 1024.0)
+            under_way = accuracy.Check.after(workload, trial.Harness(ranks, compiler, job), 1024.0, 1)
             accuracy.check_against_reference(under_way)
             verdicts.append(under_way.accuracy)
             gc.collect()
@@ -144,7 +145,7 @@ def wrong_on(steps):
     def plant(ranks):
         def backward(self, batches):
             loss = plain_backward(self, batches)
-            first = (self.workload.step_batches(step, ranks.rank)[0]["labels"] for step in steps)
+            first = (self.workload.step_batches(step)[0]["labels"] for step in steps)
             if in_compiled_arm() and any(torch.equal(labels, batches[0]["labels"]) for labels in first):
                 local(self.weights[DOWN].grad).mul_(1.02)
             return loss

@@ -65,7 +65,7 @@ def test_rope_frequencies_are_real_and_stay_fp32(pair, parallel):
 def tied_rows_after_a_step(ranks):
     with live(ranks, ["model=gpt2", "optimizer=sgd", "learning_rate=1"]) as (model, workload):
         before = whole(model)["transformer.wte.weight"]
-        make_task(model, workload).step(workload.step_batches(0, ranks.rank))
+        make_task(model, workload).step(workload.step_batches(0))
         changed = (whole(model)["transformer.wte.weight"] != before).any(axis=1)
         return (
             model.lm_head.weight is model.transformer.wte.weight,
@@ -80,7 +80,7 @@ def test_tied_odd_vocabulary_stays_tied_and_every_row_updates(pair):
 
 def unchanged_when_a_forward_comes_first(ranks, overrides):
     with live(ranks, overrides) as (model, workload):
-        batches = workload.step_batches(0, ranks.rank)
+        batches = workload.step_batches(0)
         before = whole(model)
         with torch.no_grad():
             model(**batches[0])
@@ -103,7 +103,7 @@ def test_layerdrop_is_switched_off_and_recorded(pair):
 
 def cache_in_training(ranks):
     with live(ranks, ["checkpointing=full", "model.config.use_cache=true"]) as (model, workload):
-        return model(**workload.step_batches(0, ranks.rank)[0]).past_key_values
+        return model(**workload.step_batches(0)[0]).past_key_values
 
 
 def test_kv_cache_is_off_in_training(pair):

@@ -9,7 +9,7 @@ from ranks_pool import TINY
 from distbench.benchmark import benchmark
 from distbench.config.compose import load_config
 from distbench.guard.job import Job, first_record
-from distbench.parallel.strategy import CAN_REDUCE_UNUSED
+from distbench.parallel.lockstep import CAN_REDUCE_UNUSED
 
 FIND_UNUSED = "parallel.find_unused_parameters=true"
 HELPS_FSDP = FIND_UNUSED if CAN_REDUCE_UNUSED else "parallel=ddp"

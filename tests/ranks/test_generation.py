@@ -6,13 +6,14 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from ranks_pool import TINY, live, run_benchmark
+from ranks_pool import TINY, cpu_ranks, live, run_benchmark
 from test_accuracy import check, miscompiled
 
 from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
 from distbench.workload import decoding
-from distbench.workload.prepare import build_model, build_plain, prepare
+from distbench.workload.assemble import build_model, build_plain
+from distbench.workload.prepare import prepare
 from distbench.workload.tasks import make_task
 
 CPU = torch.device("cpu")
@@ -78,23 +79,21 @@ def test_near_ties_do_not_fail_a_right_model(single):
 
 def test_fresh_config_takes_the_models_special_tokens(pair):
     overrides = ["model=hf_T5_generate", "compile=eager", "accuracy=only"]
-    settings = prepare(load_config([*TINY, *overrides]), CPU, 1, 1).generation_config
+    settings = prepare(load_config([*TINY, *overrides]), cpu_ranks(1)).generation_config
     assert (settings.decoder_start_token_id, settings.pad_token_id, settings.eos_token_id) == (0, 0, 1)
     assert all_match(pair.benchmark(*overrides), 2 * 2 * 8)
 
 
 def twice_compiled(ranks):
     config = load_config([*TINY, *GENERATE, "generate.temperature=2"])
-    workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
+    workload = prepare(config, ranks)
     with compiling(config.compile, blocks=2) as compiler:
-        task, runs = make_task(build_model(workload, ranks, compiler), workload), []
-        before = copy.deepcopy(vars(task.settings))
+        task, runs = make_task(build_model(workload, compiler), workload), []
+        before = copy.deepcopy(vars(workload.generation_config))
         for _ in range(2):
             with compiler.arm("compiled"):
-                runs.append(
-                    (task.generate(workload.step_batches(0, ranks.rank)[0]).tokens.tolist(), compiler.graphs)
-                )
-    return runs, before, vars(task.settings)
+                runs.append((task.generate(workload.step_batches(0)[0]).tokens.tolist(), compiler.graphs))
+    return runs, before, vars(workload.generation_config)
 
 
 def test_two_calls_on_one_config(pair):
@@ -130,7 +129,7 @@ def test_multi_query_beams_under_onnx_runtime(single):
 def tokens_of_the_first_timed_step(ranks, overrides):
     with live(ranks, overrides) as (model, workload):
         # Warm-up, counting and the memory probe draw the first three.
-        return make_task(model, workload).generate(workload.step_batches(3, ranks.rank)[0]).tokens[0].tolist()
+        return make_task(model, workload).generate(workload.step_batches(3)[0]).tokens[0].tolist()
 
 
 def test_ranks_that_end_at_different_lengths(pair):
@@ -145,11 +144,9 @@ def test_ranks_that_end_at_different_lengths(pair):
 
 def nanogpt_with_and_without_a_cache(ranks):
     config = load_config([*TINY, *GENERATE, "model=nanogpt", "parallel=none"])
-    workload = prepare(config, ranks.device, 1, 1)
+    workload = prepare(config, ranks)
     model, passes = build_plain(workload, ranks.device, lambda value: value), []
-    made = make_task(model, workload).generate(
-        workload.step_batches(0, 0)[0], lambda x: passes.append(x) or x
-    )
+    made = make_task(model, workload).generate(workload.step_batches(0)[0], lambda x: passes.append(x) or x)
     prompt = made.prompts["input_ids"][1][made.prompts["attention_mask"][1].bool()]
     with torch.no_grad():
         whole = model(torch.cat([prompt, made.tokens[1, :-1]])[None])["logits"][0, -4:]

@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 from hub_models import SMALL, TEXT, hub
+from ranks_pool import cpu_ranks
 
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
@@ -45,7 +46,7 @@ def test_local_checkpoint_trains_from_its_own_weights(pair, tmp_path, model_type
     model.save_pretrained(tmp_path, **save)
     overrides = hub(tmp_path, "model.pretrained=true", "compile=none")
     result = pair.benchmark(*overrides)
-    batches = prepare(load_config(overrides), torch.device("cpu"), 2, 2).batches
+    batches = prepare(load_config(overrides), cpu_ranks(2)).batches
     tokens = torch.cat([batches.make(0, rank)["input_ids"] for rank in (0, 1)])
     assert result.status == "pass"
     assert result.quality.first_loss == pytest.approx(plain_loss(model, tokens), rel=1e-5)
@@ -99,7 +100,7 @@ def test_remote_code_runs_only_on_request(single, tmp_path):
     settings = {"model_type": "own", "auto_map": auto_map, "n_embd": 16, "n_head": 2, "n_layer": 2}
     (tmp_path / "config.json").write_text(json.dumps(settings))
     with pytest.raises(BadInput, match="trust_remote_code=true"):
-        prepare(load_config(hub(tmp_path)), torch.device("cpu"), 1, 1)
+        prepare(load_config(hub(tmp_path)), cpu_ranks(1))
     assert not ran.exists()
     result = single.benchmark(*hub(tmp_path, "model.trust_remote_code=true", "compile=none", "accuracy=only"))
     assert (result.status, result.model.architecture, ran.exists()) == ("pass", "OwnModel", True)

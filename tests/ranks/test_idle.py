@@ -1,7 +1,6 @@
 """Parameters that never run, and the notes on FLOPs, in results and in plans."""
 
 import json
-from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -10,7 +9,7 @@ from idle_models import mixed_idle, own
 from ranks_pool import TINY, live, run_benchmark
 
 from distbench import cli
-from distbench.measure.idle import Reads
+from distbench.measure.idle import Idle, Reads
 
 QUICK = ("compile=none", "accuracy=false", "steps=1")
 
@@ -41,7 +40,11 @@ def test_what_a_router_or_another_rank_may_choose_is_not_idle(pair):
 
 
 def unwatched(ranks, overrides):
-    with mock.patch("distbench.benchmark.naming_idle_parameters", lambda *_: nullcontext()):
+    def only_run(model, workload, run):
+        run()
+        return Idle(None, [], [])
+
+    with mock.patch("distbench.measure.idle.find_idle", only_run):
         return run_benchmark(ranks, overrides)
 
 
@@ -63,7 +66,7 @@ def hooks_before_and_after(ranks):
 
         before = hooks()
         with Reads(model, workload).watching():
-            model(**workload.step_batches(0, ranks.rank)[0])
+            model(**workload.step_batches(0)[0])
         return before, hooks()
 
 

@@ -70,8 +70,8 @@ def test_start_up_memory_grows_with_the_shard(quartet):
 def bytes_of_a_step(ranks, overrides):
     with live(ranks, overrides) as (model, workload):
         task, counter = make_task(model, workload), OpCounter()
-        task.step(workload.step_batches(0, ranks.rank))
-        task.step(workload.step_batches(1, ranks.rank), counter.watch)
+        task.step(workload.step_batches(0))
+        task.step(workload.step_batches(1), counter.watch)
         return dict(counter.collective_bytes)
 
 
@@ -136,7 +136,7 @@ def dtypes_of_a_step(ranks, overrides):
         layer = next(part for name, part in model.named_modules() if name.endswith("up"))
         layer.register_forward_hook(lambda part, _, output: seen.extend([part.weight.dtype, output.dtype]))
         task = make_task(model, workload)
-        task.step(workload.step_batches(0, ranks.rank))
+        task.step(workload.step_batches(0))
         return *seen, {weight.dtype for weight in task.weights.values()}, task.loss_scale() > 1
 
 

@@ -7,17 +7,18 @@ from unittest import mock
 
 import pytest
 import torch
-from ranks_pool import TINY, RanksPool, custom, live, run_benchmark
+from ranks_pool import TINY, RanksPool, cpu_ranks, custom, live, run_benchmark
 from stateful_models import odd, stateful
 
 from distbench.accuracy import reference, timed, trial
 from distbench.benchmark import benchmark
 from distbench.config.compose import load_config
 from distbench.guard.job import Job, first_record
-from distbench.measure import extras, quality
+from distbench.measure import quality
 from distbench.runtime import attempts
 from distbench.transforms import checkpointing
-from distbench.workload.prepare import build_plain, prepare
+from distbench.workload.assemble import build_plain
+from distbench.workload.prepare import prepare
 from distbench.workload.tasks import make_task, train
 
 CPU = torch.device("cpu")
@@ -29,12 +30,12 @@ def tagger(loss, *overrides):
 
 
 def loss_of_all_rows_as_one_batch(overrides):
-    workload = prepare(load_config([*TINY, *overrides]), CPU, 2, 2)
-    batches = [batch for rank in (0, 1) for batch in workload.step_batches(0, rank)]
+    workloads = [prepare(load_config([*TINY, *overrides]), cpu_ranks(2, rank)) for rank in (0, 1)]
+    batches = [batch for workload in workloads for batch in workload.step_batches(0)]
     counts = [int((batch["labels"] >= 0).sum()) for batch in batches]
     assert min(counts) == 0 < len(set(counts)) - 2
     joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
-    return build_plain(workload, CPU, lambda value: value)(**joined)["loss"].item()
+    return build_plain(workloads[0], CPU, lambda value: value)(**joined)["loss"].item()
 
 
 @pytest.mark.parametrize(
@@ -49,7 +50,7 @@ def test_every_labelled_token_weighs_the_same(pair, loss, parallel):
 
 def labelling_found(ranks, loss):
     with live(ranks, tagger(loss)) as (model, workload):
-        return quality.probe_labelling(model, workload, ranks, mock.Mock(arm=lambda name: nullcontext()))
+        return quality.probe_labelling(model, workload, mock.Mock(arm=lambda name: nullcontext()))
 
 
 def test_a_summed_loss_is_not_weighted_again(pair):
@@ -58,8 +59,8 @@ def test_a_summed_loss_is_not_weighted_again(pair):
 
 
 def with_mean_of_means(ranks):
-    def equal_shares(batches, labelling):
-        return weigh(batches, labelling)[0], torch.full([len(batches)], 1 / len(batches))
+    def equal_shares(batches, labelling, dp_size):
+        return weigh(batches, labelling, dp_size)[0], torch.full([len(batches)], 1 / len(batches))
 
     weigh = train.weigh
     with mock.patch.object(train, "weigh", equal_shares):
@@ -74,7 +75,7 @@ def imaginary_parts_over_a_step(ranks):
     with live(ranks, odd("complex64", "parallel=ddp")) as (model, workload):
         weight = model.module.layers[0].odd
         before = weight.imag.clone()
-        make_task(model, workload).step(workload.step_batches(0, ranks.rank))
+        make_task(model, workload).step(workload.step_batches(0))
         return (weight.imag - before).abs().max().item()
 
 
@@ -110,7 +111,7 @@ STAGES = {
     "randomness": (reference, "find_randomness"),
     "baseline": (reference, "run_baseline"),
     "arms": (trial, "judge_update"),
-    "quality": (extras, "evaluate"),
+    "quality": (quality, "evaluate"),
 }
 
 
@@ -184,9 +185,7 @@ def quality_and_most_rows(ranks, most_logits):
         rows = []
         model.register_forward_hook(lambda _, __, output: rows.append(len(output.logits)))
         with mock.patch.object(quality, "MOST_LOGITS", most_logits):
-            return *quality.evaluate(model, workload, ranks, mock.Mock(arm=lambda name: nullcontext())), max(
-                rows
-            )
+            return *quality.evaluate(model, workload, mock.Mock(arm=lambda name: nullcontext())), max(rows)
 
 
 def test_quality_of_inference_takes_a_few_rows_at_a_time(pair):

@@ -17,8 +17,8 @@ from torch import nn
 from distbench.config.schema import LEVERS
 from distbench.measure.counting import OpCounter
 from distbench.recipe import shared_memory
-from distbench.transforms import chunked_loss
 from distbench.runtime.resources import keeping_freed_memory
+from distbench.transforms import chunked_loss
 from distbench.workload.tasks import make_task
 
 TUNED = "recipe=tuned"
@@ -101,7 +101,7 @@ def test_chunked_loss_never_holds_all_logits(single):
 def _step_facts(ranks, overrides):
     with live(ranks, overrides) as (model, workload):
         task, counter = make_task(model, workload), OpCounter()
-        task.step(workload.step_batches(0, ranks.rank), counter.watch)
+        task.step(workload.step_batches(0), counter.watch)
         return counter.collective_bytes["all_gather"] // 4, bool(task.optimizer.defaults["fused"])
 
 

@@ -129,6 +129,15 @@ class RanksPool:
         self.processes, self.connections = [], []
 
 
+def cpu_ranks(world_size, rank=0):
+    """Ranks with no process group, which is enough to prepare a workload."""
+    import torch
+
+    from distbench.runtime.ranks import Ranks
+
+    return Ranks(rank, world_size, world_size, torch.device("cpu"))
+
+
 def custom(build, batch="batch"):
     """The overrides for a module of custom_models.py."""
     paths = (f"model.build=custom_models.{build}", f"model.batch=custom_models.{batch}")
@@ -140,9 +149,10 @@ def live(ranks, overrides):
     """The sharded model and its workload, inside a rank."""
     from distbench.compile.compiler import compiling
     from distbench.config.compose import load_config
-    from distbench.workload.prepare import build_model, prepare
+    from distbench.workload.assemble import build_model
+    from distbench.workload.prepare import prepare
 
     config = load_config([*TINY, "compile=none", *overrides])
-    workload = prepare(config, ranks.device, ranks.world_size, ranks.local_size)
+    workload = prepare(config, ranks)
     with compiling(config.compile, blocks=4) as compiler:
-        yield build_model(workload, ranks, compiler), workload
+        yield build_model(workload, compiler), workload

@@ -6,14 +6,15 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from ranks_pool import TINY
+from ranks_pool import TINY, cpu_ranks
 from torch import nn
 
 from distbench.config.compose import choices, load_config
 from distbench.measure.counting import OpCounter
 from distbench.models.blueprint import loss_of
 from distbench.transforms.checkpointing import apply_checkpointing
-from distbench.workload.prepare import build_plain, prepare
+from distbench.workload.assemble import build_plain
+from distbench.workload.prepare import prepare
 
 CPU = torch.device("cpu")
 
@@ -97,8 +98,8 @@ A_SEQUENCE = {
 
 @pytest.mark.parametrize("name", A_SEQUENCE)
 def test_family_matches_its_formula(name):
-    workload = prepare(load_config([*TINY, f"model={name}", "compile=none"]), CPU, 1, 1)
-    model, [batch] = build_plain(workload, CPU, lambda weight: weight), workload.step_batches(0, 0)
+    workload = prepare(load_config([*TINY, f"model={name}", "compile=none"]), cpu_ranks(1))
+    model, [batch] = build_plain(workload, CPU, lambda weight: weight), workload.step_batches(0)
     counter = counted(model, lambda: loss_of(model(**batch)))
     assert counter.flops == workload.config.batch_size * A_SEQUENCE[name]
     assert counter.flops == counter.flops_with_all_experts == counter.flops_within_windows

@@ -24,7 +24,7 @@ def test_a_job_summarises_what_it_saves_and_never_writes_once_closed(tmp_path):
     job = Job(a_record(), tmp_path, rank=0)
     arm = job.result.eager = Arm(samples_ms=[1.0, 3.0])
     job.summarise = lambda: setattr(arm, "step_ms", max(arm.samples_ms))
-    job.progress(2, 10)
+    job.count(2, 10)
     arm.samples_ms.append(5.0)
     assert job.close().eager.step_ms == 5.0
     job.save()

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from ranks_pool import TINY, custom
+from ranks_pool import TINY, cpu_ranks, custom
 from torch import nn
 
 from distbench.config.compose import load_config
@@ -19,7 +19,7 @@ from distbench.workload.prepare import prepare
 
 
 def tuning(*overrides, ranks=2):
-    return prepare(load_config([*TINY, "recipe=tuned", *overrides]), torch.device("cpu"), ranks, ranks).tuning
+    return prepare(load_config([*TINY, "recipe=tuned", *overrides]), cpu_ranks(ranks)).recipe
 
 
 class _Head(nn.Module):

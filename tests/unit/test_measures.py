@@ -15,7 +15,7 @@ from distbench.measure.flops import datasheet_flops
 from distbench.measure.memory import allocations
 from distbench.measure.profile import covered
 from distbench.models.blueprint import find_blueprint
-from distbench.parallel.lockstep import has_unused_parameters
+from distbench.parallel.ddp import has_unused_parameters
 from distbench.workload.tasks.generate import real_lengths
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 from hub_models import SMALL, TEXT, hub
-from ranks_pool import TINY, custom
+from ranks_pool import TINY, cpu_ranks, custom
 from stateful_models import odd
 
 from distbench.accuracy import check, reference
@@ -51,7 +51,7 @@ CPU = torch.device("cpu")
 )
 def test_refused_before_any_weight_exists(overrides, message):
     with pytest.raises(BadInput) as refusal:
-        prepare(load_config([*TINY, *overrides]), CPU, 2, 2)
+        prepare(load_config([*TINY, *overrides]), cpu_ranks(2))
     assert message in str(refusal.value)
     assert len(str(refusal.value)) < 600
 
@@ -74,12 +74,12 @@ def test_device_choice(kind):
 @pytest.mark.parametrize(("dtype", "parallel"), [("complex64", "fsdp"), ("int8", "fsdp1")])
 def test_a_weight_that_sharding_cannot_keep_is_refused_by_name(dtype, parallel):
     with pytest.raises(BadInput, match=rf"layers.0.odd is {dtype}, .*; use parallel=ddp"):
-        prepare(load_config([*TINY, *odd(dtype, f"parallel={parallel}")]), CPU, 2, 2)
+        prepare(load_config([*TINY, *odd(dtype, f"parallel={parallel}")]), cpu_ranks(2))
 
 
 def test_a_weight_that_asks_for_another_dtype_is_listed():
     def changes(*overrides):
-        return prepare(load_config([*TINY, *overrides]), CPU, 2, 2).facts.changes
+        return prepare(load_config([*TINY, *overrides]), cpu_ranks(2)).facts.changes
 
     assert changes(*odd("float64")) == [
         "layers.*.odd: float32 instead of float64; precision=fp32 applies to every weight"
@@ -92,8 +92,8 @@ def test_a_weight_that_asks_for_another_dtype_is_listed():
 
 
 def test_twins_lose_layers_then_rows_then_length_but_keep_the_architecture():
-    workload = prepare(load_config([*TINY, "seq_len=1024", "model.min_seq_len=705"]), CPU, 2, 2)
-    twins = check._twins(reference.Trial(workload, None, 1.0, 0))
+    workload = prepare(load_config([*TINY, "seq_len=1024", "model.min_seq_len=705"]), cpu_ranks(2))
+    twins = check._twins(reference.Trial(workload, None, 0))
     sizes = [(twin.depth, twin.workload.config.batch_size, twin.workload.config.seq_len) for twin in twins]
     assert sizes == [(None, 2, 1024), (2, 2, 1024), (2, 1, 1024), (1, 1, 1024), (2, 1, 705), (1, 1, 705)]
 
@@ -116,14 +116,14 @@ def test_export_refusals(backend, overrides, message):
 @pytest.mark.skipif(importlib.util.find_spec("torch_xla") is not None, reason="torch-xla is installed")
 def test_xla_says_how_to_install_it():
     with pytest.raises(BadInput, match=r"pip install torch==2\.9\.0 torch_xla"):
-        prepare(load_config([*TINY, "task=infer", "compile=xla"]), torch.device("cpu"), 1, 1)
+        prepare(load_config([*TINY, "task=infer", "compile=xla"]), cpu_ranks(1))
 
 
 def test_missing_extra_gets_its_install_command():
     config = load_config([*TINY, "task=infer", "compile=onnx"])
     missing = mock.patch("importlib.util.find_spec", return_value=None)
     with missing, pytest.raises(BadInput, match="pip install onnx onnxruntime onnxscript"):
-        prepare(config, torch.device("cpu"), 1, 1)
+        prepare(config, cpu_ranks(1))
 
 
 @pytest.mark.parametrize(
@@ -141,7 +141,7 @@ def test_bad_folder(tmp_path, stored, overrides, message):
     if stored:
         (tmp_path / "config.json").write_text(stored)
     with pytest.raises(BadInput) as refusal:
-        prepare(load_config(hub(tmp_path, *overrides)), torch.device("cpu"), 1, 1)
+        prepare(load_config(hub(tmp_path, *overrides)), cpu_ranks(1))
     assert message in str(refusal.value)
 
 
@@ -149,7 +149,7 @@ def test_checkpoint_with_too_few_layers_is_not_called_pretrained(tmp_path):
     transformers.GPT2LMHeadModel(transformers.GPT2Config(**SMALL)).save_pretrained(tmp_path)
     config = load_config(hub(tmp_path, "model.pretrained=true", "model.config.n_layer=3"))
     with pytest.raises(BadInput, match=r"no weights for transformer\.h\.2"):
-        prepare(config, torch.device("cpu"), 1, 1)
+        prepare(config, cpu_ranks(1))
 
 
 @pytest.mark.parametrize(
@@ -169,5 +169,6 @@ def test_checkpoint_with_too_few_layers_is_not_called_pretrained(tmp_path):
 def test_refused_before_compiling(overrides, message):
     with pytest.raises(BadInput, match=message):
         prepare(
-            load_config([*TINY, "task=generate", "generate.max_new_tokens=4", *overrides.split()]), CPU, 1, 1
+            load_config([*TINY, "task=generate", "generate.max_new_tokens=4", *overrides.split()]),
+            cpu_ranks(1),
         )

@@ -55,7 +55,7 @@ def test_slow_steps_are_saved_as_they_come(tmp_path):
     for step, seconds in ((4, 0), (5, 1), (6, 3), (7, 4)):
         job.result.eager = Arm(samples_ms=[1.0] * step)
         with mock.patch("time.monotonic", return_value=job._start + seconds):
-            job.progress(step, 100)
+            job.count(step, 100)
         stored.append(len(load_result(tmp_path).eager.samples_ms))
     job.close()
     assert stored == [4, 4, 6, 6]

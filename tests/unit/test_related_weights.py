@@ -10,7 +10,7 @@ from torch import nn
 
 from distbench.errors import ModelFault
 from distbench.models import weights
-from distbench.models.blueprint import Blueprint
+from distbench.models.weights import Blueprint
 
 WIDTH, DEPTH = 16, 6
 CPU = torch.device("cpu")

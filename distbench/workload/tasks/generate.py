@@ -3,20 +3,27 @@
 import copy
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from functools import wraps
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
 
-from distbench.config.schema import SHARDED
+from distbench.config.schema import Config
 from distbench.data.batches import Batch
+from distbench.errors import BadInput
+from distbench.models.hub import load_tokenizer
+from distbench.models.layout import encoder_paths, is_encoder_decoder
 from distbench.models.weights import mix_seed
 from distbench.workload import decoding
-from distbench.workload.prepare import Workload
-from distbench.workload.tasks.infer import Decoded, Inference
-from distbench.workload.tasks.train import Mark, unmarked
+from distbench.workload.tasks.infer import Inference
+from distbench.workload.tasks.task import Mark, Observer, Work, unmarked
+from distbench.workload.workload import Workload
+
+_PROMPT_TOKENS_SHOWN = 16
 
 
 class Clock(transformers.StoppingCriteria):
@@ -48,28 +55,94 @@ class Generated:
 
 
 class Generation(Inference):
-    """With `plain`, it is generation as the library does it by default, on this rank alone."""
+    watched_passes = 2  # on hundreds of ranks, the comparisons of every token would take minutes
+    _generator: Any = None
+    _last: Generated
 
-    def __init__(self, model: nn.Module, workload: Workload, plain: bool = False) -> None:
-        super().__init__(model, workload)
-        self.settings = copy.deepcopy(workload.generation_config)
-        if plain:
-            self.settings.cache_implementation = None
-        # A rank whose sequences have ended must go on gathering parameters for the others.
-        self._synced = not plain and workload.config.parallel.name in SHARDED
-        self._rank = torch.distributed.get_rank()
-        self._generator: Any = None
-        self.last: Generated | None = None
+    @classmethod
+    def prepare(cls, workload: Workload, module: nn.Module) -> Workload:
+        kind, notes = workload.blueprint.kind, list(workload.notes)
+        decoding.check_can_generate(module, kind, workload.facts.name)
+        if kind == "speech_seq2seq":
+            notes.append("the prompt is the audio alone, so seq_len bears only on the reported loss")
+        facts = replace(workload.facts, token_unit="generated token, up to the end token")
+        settings = decoding.make_generation_config(workload.config, module)
+        return replace(workload, facts=facts, notes=notes, generation_config=settings)
+
+    @classmethod
+    def rounds(cls, config: Config) -> int:
+        return config.generate.max_new_tokens
+
+    @classmethod
+    def planned_tokens(cls, workload: Workload) -> int:
+        config = workload.config
+        return config.batch_size * config.generate.num_return_sequences * cls.rounds(config)
+
+    @classmethod
+    def sample(cls, model: nn.Module, workload: Workload, arm: AbstractContextManager[None]) -> Any:
+        if not workload.config.model.pretrained:
+            return None
+        with arm:
+            generated = cls(model, workload).generate(workload.step_batches(0)[0])
+        try:
+            tokenizer = load_tokenizer(workload.config.model)
+        except BadInput:  # weights without a tokenizer are no reason to fail
+            return None
+        prompt = generated.prompts.get("input_ids")
+        return {
+            "prompt": "(audio)" if prompt is None else tokenizer.decode(prompt[0, -_PROMPT_TOKENS_SHOWN:]),
+            "text": tokenizer.decode(generated.tokens[0], skip_special_tokens=True),
+        }
 
     def step(self, batches: list[Batch], mark: Mark = unmarked) -> None:
         with mark("forward"):
-            self.last = self.generate(batches[0])
+            self._last = self.generate(batches[0])
 
-    def generate(self, batch: Batch, on_logits: Callable[[Tensor], Tensor] | None = None) -> Generated:
-        """`on_logits` sees the last logits of each pass, and returns those that the search gets."""
+    def work(self, batches: list[Batch], length: int) -> Work:
+        tokens, token_ms = self._last.tokens, self._last.token_ms
+        complete = len(token_ms) == self.rounds(self.workload.config)
+        return Work(int(self._lengths(tokens).sum()), len(tokens), complete, token_ms)
+
+    def checked_outputs(self, batches: list[Batch], observer: Observer) -> dict[str, Any]:
+        """Keeps the logits of each pass.
+
+        The search is handed the leader's logits in place of the model's own. It then makes the leader's
+        every choice, be it greedy, sampled or among beams, so all models are compared on the same prefixes.
+        """
+        leader, leads = observer.leader, not observer.leader
+        found = leader if leads else {}
+
+        def follow(logits: Tensor) -> Tensor:
+            name = f"logits of token {len(found) + 1}"
+            if not leads and name not in leader:  # this rank has ended, and only keeps others company
+                return logits
+            found[name] = logits.to("cpu", copy=True)  # those of all tokens may not fit on the device
+            return leader[name].to(logits.device, torch.float32, copy=True)
+
+        if observer.around:  # the model alone: the search must draw and round as it does for the arms
+            for part in map(self.model.get_submodule, ["", *encoder_paths(self.model)]):
+                part.forward = _unless_generating(part.forward, observer.around)
+        self.generate(batches[0], follow, observer.plain)
+        return {key: kept for name, each in found.items() for key, kept in observer.keep(each, name).items()}
+
+    def free_run(self, batch: Batch, plain: bool) -> list[list[int]]:
+        tokens = self.generate(batch, plain=plain).tokens
+        return [row[:length] for row, length in zip(tokens.tolist(), self._lengths(tokens), strict=True)]
+
+    def generate(
+        self, batch: Batch, on_logits: Callable[[Tensor], Tensor] | None = None, plain: bool = False
+    ) -> Generated:
+        """Generates once. With `plain`, it does so as the library does by default, on this rank alone.
+
+        `on_logits` sees the last logits of each pass, and returns those that the search gets.
+        """
+        settings = self.workload.generation_config
+        if plain:
+            settings = copy.deepcopy(settings)
+            settings.cache_implementation = None
         device = next(value.device for value in batch.values())
         # The same for every call, so that both arms sample alike.
-        torch.manual_seed(mix_seed(self.workload.config.seed, self._rank))
+        torch.manual_seed(mix_seed(self.workload.config.seed, self.workload.dp_rank))
         clock = Clock(device)
         prompts: Batch = {}
 
@@ -80,23 +153,28 @@ class Generation(Inference):
         def run(module: nn.Module) -> dict[str, Tensor]:
             if self._generator is None:
                 self._generator = decoding.generator_of(module)
-            encoder_decoder = decoding.is_encoder_decoder(module)
-            prompts.update(decoding.make_prompts(batch, encoder_decoder, self.settings.pad_token_id))
+            encoder_decoder = is_encoder_decoder(module)
+            prompts.update(decoding.make_prompts(batch, encoder_decoder, settings.pad_token_id))
             options = {
                 "stopping_criteria": transformers.StoppingCriteriaList([clock]),
-                "synced_gpus": self._synced,
+                # A rank whose sequences have ended must go on gathering parameters for the others.
+                "synced_gpus": self.workload.strategy.shards and not plain,
             }
             with module.register_forward_hook(intercept):
-                return {"tokens": decoding.generate(self._generator, prompts, self.settings, **options)}
+                return {"tokens": decoding.generate(self._generator, prompts, settings, **options)}
 
         with torch.no_grad(), self.workload.precision.autocast(device):
             tokens = self.model(run=run)["tokens"]
         return Generated(prompts, tokens, clock.token_ms)
 
-    def lengths(self, generated: Generated) -> Tensor:
-        return real_lengths(generated.tokens, decoding.end_tokens(self.settings.eos_token_id))
+    def _lengths(self, tokens: Tensor) -> Tensor:
+        return real_lengths(tokens, decoding.end_tokens(self.workload.generation_config.eos_token_id))
 
-    def decoded(self) -> Decoded | None:
-        if self.last is None:
-            return None
-        return Decoded(int(self.lengths(self.last).sum()), len(self.last.tokens), self.last.token_ms)
+
+def _unless_generating(forward: Callable[..., Any], context: Callable[[], Any]) -> Callable[..., Any]:
+    @wraps(forward)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        with nullcontext() if "run" in kwargs else context():
+            return forward(*args, **kwargs)
+
+    return wrapped

@@ -1,67 +1,60 @@
 """One training step: forward, the real loss, backward and the optimizer."""
 
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
-from distbench.config.schema import Config
 from distbench.data.batches import Batch
 from distbench.data.labels import weigh
+from distbench.errors import BadInput
 from distbench.models.blueprint import loss_of
-from distbench.parallel import strategy as parallel
-from distbench.workload.prepare import Workload
+from distbench.parallel.strategy import local_bytes
+from distbench.workload.tasks.task import Mark, Observer, Task, unmarked
+from distbench.workload.workload import Workload
 
-Mark = Callable[[str], AbstractContextManager[Any]]  # labels a part of a step for the profiler
-FIRST_LOSS_SCALE = 2.0**16
 _HALF = (torch.float16, torch.bfloat16)
 
 
-def unmarked(_part: str) -> AbstractContextManager[Any]:
-    return nullcontext()
+class Training(Task):
+    optimizer: torch.optim.Optimizer
 
-
-def make_optimizer(
-    parameters: Iterable[Tensor], config: Config, fused: bool = False
-) -> torch.optim.Optimizer:
-    kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.SGD
-    return kind(parameters, lr=config.learning_rate, fused=fused or None)  # False would also forbid foreach
-
-
-class Training:
-    def __init__(self, model: nn.Module, workload: Workload, loss_scale: float = FIRST_LOSS_SCALE) -> None:
-        self.model = model
-        self.workload = workload
-        parallel.reshard(model)  # or the optimizer would hold whole parameters that the model drops
-        trainable = {name: p for name, p in parallel.plain_parameters(model).items() if p.requires_grad}
+    def __init__(self, model: nn.Module, workload: Workload) -> None:
+        super().__init__(model, workload)
+        config, strategy = workload.config, workload.strategy
+        strategy.reshard(model)  # or the optimizer would hold whole parameters that the model drops
+        trainable = {name: p for name, p in strategy.parameters(model).items() if p.requires_grad}
         # Without FSDP, half-precision weights need fp32 masters here, or small updates round away.
         self.weights = {name: p.detach().float() if p.dtype in _HALF else p for name, p in trainable.items()}
         self._copies = [
             (p, self.weights[name]) for name, p in trainable.items() if self.weights[name] is not p
         ]
-        fused = "fused_optimizer" in workload.tuning.levers
-        self.optimizer = make_optimizer(self.weights.values(), workload.config, fused)
-        scaler = ShardedGradScaler if isinstance(model, FullyShardedDataParallel) else torch.amp.GradScaler
-        self.scaler = scaler(workload.device.type, loss_scale, enabled=workload.precision.scales_loss)
+        kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.SGD
+        fused = "fused_optimizer" in workload.recipe.levers or None  # False would also forbid foreach
+        self.optimizer = kind(self.weights.values(), lr=config.learning_rate, fused=fused)
+        scaled = workload.precision.scales_loss
+        self.scaler = strategy.grad_scaler(workload.device.type, workload.loss_scale, enabled=scaled)
+
+    @classmethod
+    def prepare(cls, workload: Workload, module: nn.Module) -> Workload:
+        if not workload.facts.trainable_parameters:
+            raise BadInput(f"model={workload.facts.name} has no parameters to train")
+        return workload
 
     def step(self, batches: list[Batch], mark: Mark = unmarked) -> Tensor:
-        """Returns the loss without waiting for the device."""
         loss = self.backward(batches, mark)
         with mark("optimizer"):
             self.update()
         return loss
 
     def backward(self, batches: list[Batch], mark: Mark = unmarked) -> Tensor:
-        losses, shares = [], None
+        losses, shares, strategy = [], None, self.workload.strategy
         if self.workload.labelling:
-            batches, shares = weigh(batches, self.workload.labelling)
+            batches, shares = weigh(batches, self.workload.labelling, strategy.mesh.dp_size)
         for index, batch in enumerate(batches, start=1):
-            sync = self.workload.config.parallel.sync_micro_steps or index == len(batches)
-            with nullcontext() if sync else parallel.without_gradient_sync(self.model):
+            sync = strategy.settings.sync_micro_steps or index == len(batches)
+            with nullcontext() if sync else strategy.no_sync(self.model):
                 with mark("forward"), self.workload.precision.autocast(self.workload.device):
                     loss = loss_of(self.model(**batch))
                     loss = loss / len(batches) if shares is None else loss * shares[index - 1]
@@ -81,18 +74,29 @@ class Training:
             for parameter, master in self._copies:
                 parameter.copy_(master)
 
-    def decoded(self) -> None:
-        return None
+    def checked_outputs(self, batches: list[Batch], observer: Observer) -> dict[str, Any]:
+        """Also leaves the gradients in `weights`."""
+        self.optimizer.zero_grad()
+        kept: list[dict[str, Any]] = []
+        with self.model.register_forward_hook(lambda _, __, out: kept.append(observer.keep(out, "output"))):
+            loss = self.backward(batches)
+        found = {
+            name if len(kept) == 1 else f"{name} in micro-step {index}": each
+            for index, outputs in enumerate(kept, start=1)
+            for name, each in outputs.items()
+            if name != "loss"
+        }
+        return found | observer.keep(loss, "loss")
 
     def loss_scale(self) -> float:
         return self.scaler.get_scale()
 
     def state_bytes(self) -> dict[str, int]:
-        """This rank's share. Gradients are freed between steps, so they count as the weights they match."""
+        """Gradients are freed between steps, so they count as the weights they match."""
         state = [value for entry in self.optimizer.state.values() for value in entry.values()]
         moments = [value for value in state if torch.is_tensor(value) and value.dim()]
         return {
-            "parameters": parallel.local_bytes(self.model.parameters()),
-            "gradients": parallel.local_bytes(self.weights.values()),
-            "optimizer": parallel.local_bytes([*moments, *(master for _, master in self._copies)]),
+            "parameters": local_bytes(self.model.parameters()),
+            "gradients": local_bytes(self.weights.values()),
+            "optimizer": local_bytes([*moments, *(master for _, master in self._copies)]),
         }

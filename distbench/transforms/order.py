@@ -1,0 +1,11 @@
+"""Registers the transforms, in the order in which they are applied. A later one wraps an earlier one."""
+
+from distbench.transforms import checkpointing, chunked_loss, compiling, eager_experts, generation
+
+ORDER = (
+    chunked_loss.choose,
+    checkpointing.choose,  # inside the compiled graphs, so that the compiler sees what is recomputed
+    compiling.choose,
+    generation.choose,  # outside them, since the search is not compiled
+    eager_experts.choose,
+)

@@ -1,0 +1,83 @@
+"""Builds the live models of a workload: the one under test, and the plain ones of the check."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from distbench.compile.compiler import Compiler
+from distbench.data.batches import Batch
+from distbench.models.blueprint import loss_of
+from distbench.models.layout import Layout, keep_first_layers
+from distbench.models.weights import Skeleton, build_skeleton, filler
+from distbench.parallel.ddp import PROBED_BATCHES, has_unused_parameters
+from distbench.parallel.strategy import Unfilled
+from distbench.recipe.apply import tune_units
+from distbench.runtime.precision import cast
+from distbench.transforms.transform import Role, Site
+from distbench.workload.workload import Workload
+
+
+def build_model(workload: Workload, compiler: Compiler, depth: int | None = None) -> nn.Module:
+    return assemble(*make_skeleton(workload, depth), workload, compiler)
+
+
+def assemble(skeleton: Skeleton, layout: Layout, workload: Workload, compiler: Compiler) -> nn.Module:
+    """Makes the model under test: transformed, then filled and sharded one unit at a time."""
+    module, strategy, dtype = skeleton.module, workload.strategy, workload.precision.weights
+    trains = workload.config.trains
+    _transform(Site(module, layout.blocks, workload.recipe, compiler), workload, "arms")
+
+    def forward(batch: Batch) -> Tensor:
+        with workload.precision.autocast(workload.device):
+            return loss_of(module(**batch))
+
+    def leaves_some_unused() -> bool:
+        batches = (batch for step in range(PROBED_BATCHES) for batch in workload.step_batches(step))
+        with compiler.arm("eager"):
+            return trains and has_unused_parameters(module, forward, batches)
+
+    # In training, the shards are the fp32 master weights, and the strategy casts them as it gathers.
+    stored = torch.float32 if trains and strategy.shards else dtype
+    fill = filler(skeleton, workload.device, partial(cast, dtype=stored))
+    model = strategy.apply(Unfilled(module, layout.units, fill, dtype, leaves_some_unused))
+    tune_units(model, workload.recipe, layout, workload.ranks)
+    return model
+
+
+def build_plain(
+    workload: Workload,
+    device: torch.device,
+    convert: Callable[[Tensor], Tensor],
+    depth: int | None = None,
+    weights: dict[str, Tensor] | None = None,
+    role: Role = "baseline",
+) -> nn.Module:
+    """Makes a whole, eager model from the same weights, or from those given, passed through `convert`."""
+    skeleton, layout = make_skeleton(workload, depth)
+    if weights:
+        skeleton = replace(skeleton, value_of=weights.__getitem__)
+    _transform(Site(skeleton.module, layout.blocks), workload, role)
+    filler(skeleton, device, convert)("")
+    return skeleton.module
+
+
+def _transform(site: Site, workload: Workload, role: Role) -> None:
+    for transform in workload.transforms:
+        if role in transform.roles:
+            transform.apply(site)
+
+
+def count_parameters(workload: Workload, depth: int | None) -> int:
+    if depth is None and workload.facts.parameters:
+        return workload.facts.parameters
+    return sum(parameter.numel() for parameter in make_skeleton(workload, depth)[0].module.parameters())
+
+
+def make_skeleton(workload: Workload, depth: int | None) -> tuple[Skeleton, Layout]:
+    """Builds the model without weights. A `depth` keeps only that many layers of each stack."""
+    skeleton = build_skeleton(workload.blueprint, workload.config.seed, workload.device)
+    skeleton.module.train(workload.config.trains)
+    return skeleton, keep_first_layers(skeleton.module, workload.layout, depth) if depth else workload.layout
