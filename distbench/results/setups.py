@@ -2,30 +2,30 @@
 
 import json
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import geometric_mean, median
 from typing import Any
 
+from distbench.config.keys import Role, older_values, what_is_measured
 from distbench.results.finding import Launch
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.stats import launch_interval
 
 Facts = dict[str, Any]  # dotted keys, and values that can be hashed
+Read = Callable[[Result], float | None]  # takes one figure from a result
 
 ARMS = ("eager", "compiled")
 ABSENT = "(absent)"
-# A run that fails before it has loaded may hold `auto` for these, or nothing.
-RESOLVED_LATE = ("device", "precision", "world_size", "nodes")
+RANK_COUNTS = ("world_size", "nodes")  # settings that the launcher gives, and no config holds
 # A setup's status is the last here that any of its launches has. A wrong answer outweighs a crash.
 _MILDEST_FIRST = (
     *("pass", "unchecked", "running", "killed", "timeout", "OOM"),
     *("model_fail_to_load", "eager_fail_to_run", "fail_to_run"),
     *("invalid", "eager_two_runs_differ", "fail_accuracy"),
 )
-_BOOKKEEPING = ("output_dir", "wandb", "timeout", "repeats")
 # Such variables name a place and change from launch to launch.
 _PLACE = re.compile(r"(_DIR|_FILE|_PATH|_ID|_VISIBLE_DEVICES)$")
 
@@ -45,10 +45,14 @@ class Setup:
     def facts(self) -> Facts:
         return self.settings | self.environment
 
+    @property
+    def results(self) -> list[Result]:
+        return [launch.result for launch in self.launches]
+
     @cached_property
     def good(self) -> list[Result]:
         """Only their figures count: a wrong or unfinished run may well be a fast one."""
-        return [launch.result for launch in self.launches if launch.result.status in GOOD_STATUSES]
+        return [result for result in self.results if result.status in GOOD_STATUSES]
 
     @cached_property
     def worst(self) -> Result:
@@ -59,8 +63,7 @@ class Setup:
     def by_status(self) -> dict[str, list[Result]]:
         """The worst status first, and the earliest launch first."""
         groups: dict[str, list[Result]] = {}
-        results = (launch.result for launch in self.launches)
-        for result in sorted(results, key=lambda r: (-_MILDEST_FIRST.index(r.status), r.started or "")):
+        for result in sorted(self.results, key=lambda r: (-_MILDEST_FIRST.index(r.status), r.started or "")):
             groups.setdefault(result.status, []).append(result)
         return groups
 
@@ -96,8 +99,7 @@ class Setup:
     @property
     def graph_breaks(self) -> int | None:
         """The most in any launch. A launch that failed its accuracy check has still counted them."""
-        seen = (launch.result.compile for launch in self.launches)
-        return max((c.graph_breaks for c in seen if c and c.graph_breaks is not None), default=None)
+        return max((result.compile.graph_breaks for result in self.results if result.compile), default=None)
 
     @cached_property
     def speedup(self) -> float | None:
@@ -112,20 +114,21 @@ class Setup:
             return launch_interval(self.values(lambda result: result.speedup))
         return timed[0].speedup_ci if timed else None
 
-    def values(self, read: Callable[[Result], float | None]) -> list[float]:
+    def values(self, read: Read) -> list[float]:
         return [value for result in self.good if (value := read(result)) is not None]
 
-    def median(self, read: Callable[[Result], float | None]) -> float | None:
+    def median(self, read: Read) -> float | None:
         values = self.values(read)
         return median(values) if values else None
 
-    def typed(self, key: str) -> bool:
-        """Whether the command line gave this key a value, other than `auto`."""
-        return key in self.typed_keys
+    def figure(self, read: Read) -> float | None:
+        """The median, unless a launch failed."""
+        return None if self.failed else self.median(read)
 
     @cached_property
-    def typed_keys(self) -> set[str]:
-        words = {word for launch in self.launches for word in launch.result.arguments}
+    def typed(self) -> set[str]:
+        """The keys to which the command line gave a value other than `auto`."""
+        words = {word for result in self.results for word in result.arguments}
         pairs = (word.lstrip("+").partition("=") for word in words)
         return {name for name, _, value in pairs if value != "auto"}
 
@@ -204,12 +207,12 @@ def _absorb_undigested(setups: dict[tuple, Setup]) -> list[Setup]:
 
 def _absorb_early_failures(setups: list[Setup]) -> list[Setup]:
     """A repeat that failed before it had resolved its config belongs with those that got further."""
-    early = {s for s in setups if not s.good and any(map(s.unresolved, RESOLVED_LATE))}
+    early = {s for s in setups if not s.good and any(map(s.unresolved, Role.RESOLVED_LATE.keys))}
     if not early:
         return setups
 
     def rest(setup: Setup) -> frozenset:
-        return frozenset(item for item in setup.settings.items() if item[0] not in RESOLVED_LATE)
+        return frozenset(item for item in setup.settings.items() if item[0] not in Role.RESOLVED_LATE.keys)
 
     loaded = defaultdict(list)
     for setup in setups:
@@ -244,11 +247,12 @@ def _as_typed(items: list) -> str:
 
 
 def _settings(result: Result) -> Facts:
-    asked = {key: value for key, value in result.config.items() if key not in _BOOKKEEPING}
-    ranks = {key: result.environment.get(key) for key in ("world_size", "nodes")}
+    """What a launch asked for. One of an older release gets the older value of each key added since."""
+    ranks = {key: result.environment.get(key) for key in RANK_COUNTS}
     if ranks["world_size"] is None and result.sharding:
         ranks["world_size"] = result.sharding.world_size
-    return flatten(asked | ranks) | {"model.name": result.model.name}
+    asked = flatten(what_is_measured(result.config) | ranks) | {"model.name": result.model.name}
+    return asked | flatten(older_values()) | asked  # the keys of every release come first
 
 
 def _environment(result: Result) -> Facts:
@@ -263,73 +267,3 @@ def _environment(result: Result) -> Facts:
 def show(value: object) -> str:
     """A value as it is typed on the command line."""
     return json.dumps(value) if value is None or isinstance(value, bool) else str(value)
-
-
-def short_key(key: str) -> str:
-    return key.removesuffix(".name").removeprefix("versions.").removeprefix("variables.")
-
-
-def varying_keys(setups: Sequence[Setup]) -> list[str]:
-    """The keys that tell these setups apart. What an early failure has not resolved tells nothing."""
-    values: dict[str, set] = defaultdict(set)
-    holders: dict[str, int] = defaultdict(int)
-    for setup in setups:
-        for key, value in setup.facts.items():
-            holders[key] += 1
-            if key not in RESOLVED_LATE or not setup.unresolved(key):
-                values[key].add(value)
-    described = sum(bool(setup.environment) for setup in setups)
-
-    def optional(key: str) -> bool:
-        """Whether it is one of the keys that are there only if somebody has set them."""
-        if key.startswith("variables."):
-            return holders[key] < described
-        return key.startswith("model.config.") and holders[key] < len(setups)
-
-    return [key for key in holders if len(values[key]) > 1 or optional(key)]
-
-
-def label_setups(setups: Sequence[Setup]) -> dict[Setup, str]:
-    """Short names: the model, then what tells a setup from the others of that model."""
-    by_model = defaultdict(list)
-    for setup in setups:
-        by_model[setup.model].append(setup)
-    labels = {}
-    for model, group in by_model.items():
-        holders = Counter(key for setup in group for key in setup.settings)
-        partial = [key for key, count in holders.items() if count < len(group)]  # as after an upgrade
-        keys = _without_followers(group, list(dict.fromkeys([*varying_keys(group), *partial])))
-        for setup in group:
-            words = (f"{short_key(key)}={show(setup.facts[key])}" for key in keys if key in setup.facts)
-            labels[setup] = " ".join([model, *words])
-    namesakes = defaultdict(list)
-    for setup, label in labels.items():
-        namesakes[label].append(setup)
-    for group in namesakes.values():
-        for setup, digests in telling_digests(group).items():
-            labels[setup] += "".join(f" {key}={digest}" for key, digest in digests.items())
-    return labels
-
-
-def telling_digests(setups: Sequence[Setup]) -> dict[Setup, Facts]:
-    """For each setup, those of its digests that differ from another's."""
-    values = Counter(key for key, _ in {item for setup in setups for item in setup.digests.items()})
-    return {s: {key: digest for key, digest in s.digests.items() if values[key] > 1} for s in setups}
-
-
-def _without_followers(group: list[Setup], keys: list[str]) -> list[str]:
-    """Drops the keys that only follow another, as every width follows `size`, unless they were typed."""
-    chosen: list[str] = []
-    classes = [0] * len(group)
-    typed = {key for setup in group for key in setup.typed_keys}
-    leading = {*typed, "size", "task", "precision", "world_size", "torch"}
-    for key in sorted(keys, key=lambda key: short_key(key) not in leading):
-        numbers: dict[tuple, int] = {}
-        finer = [
-            numbers.setdefault((number, setup.facts.get(key, ABSENT)), len(numbers))
-            for number, setup in zip(classes, group, strict=True)
-        ]
-        if short_key(key) in leading or len(numbers) > len(set(classes)):
-            chosen.append(key)
-            classes = finer
-    return chosen

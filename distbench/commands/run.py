@@ -1,0 +1,29 @@
+"""`distbench run`: one benchmark under a supervised torchrun."""
+
+from collections.abc import Sequence
+
+from distbench.config.command_line import keys_parser
+from distbench.config.grid import take_repeats
+from distbench.errors import BadInput
+from distbench.jobs.local import refuse_nodes, run_repeats
+from distbench.jobs.points import Sweep, compose_points
+
+_DESCRIPTION = """\
+Starts torchrun on this machine and supervises it, so that the run always ends with a result.json.
+
+  nproc=N     processes; by default one for each GPU, or 2 on a CPU
+  repeats=N   separate launches of the same config, in OUTPUT_DIR/repeat-1 and so on"""
+
+
+def parse(arguments: Sequence[str]) -> Sweep:
+    parser = keys_parser("run", "[nproc=N] [repeats=N] [KEY=VALUE ...]", _DESCRIPTION)
+    _, settings, files = parser.parse_keys(arguments)
+    refuse_nodes([settings])
+    repeats = take_repeats(settings)
+    if "sweep" in settings or "," in settings.get("nproc", ""):
+        raise BadInput("that is a sweep: use `distbench sweep`")
+    return Sweep(compose_points([settings], files), files, repeats)
+
+
+def main(arguments: Sequence[str]) -> int:
+    return run_repeats(parse(arguments))

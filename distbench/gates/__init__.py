@@ -1,0 +1,1 @@
+"""Passes or fails results, for `compare` and `check`."""

@@ -1,1 +1,0 @@
-"""`plan` and `tune`: what a run would need and how fast it would be, without running it."""

@@ -1,1 +1,0 @@
-"""The commands that pass or fail results: `compare` and `check`."""

@@ -1,0 +1,86 @@
+"""Plans the candidates of `tune`, in child processes that are gone before anything is measured."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+
+from distbench.common.processes import usable_cpus
+from distbench.config.command_line import Settings
+from distbench.config.compose import load_group
+from distbench.config.hardware import Hardware, parse_hardware
+from distbench.config.schema import Config
+from distbench.errors import BadInput
+from distbench.guard.progress import ProgressLog
+from distbench.jobs.checker import Checker
+from distbench.jobs.points import compose_points
+from distbench.results.plan import Plan
+from distbench.search.request import Request
+
+_MOST_CHILDREN = 8  # each takes about 0.4 GiB
+
+
+class Planner:
+    def __init__(self, request: Request, world_size: int, limit: int | None, measures: bool) -> None:
+        self.world_size, self._request, self._limit, self._measures = world_size, request, limit, measures
+        self._progress, self._count = ProgressLog(enabled=True), 0
+        self.threads = ThreadPoolExecutor(min(_MOST_CHILDREN, usable_cpus()))
+        self._checkers = [Checker(request.files) for _ in range(_MOST_CHILDREN)]  # they start on demand
+        self._idle, self._lock, self._closed = list(self._checkers), threading.Lock(), False
+
+    def __enter__(self) -> "Planner":
+        self._progress.phase("planning candidates")
+        try:
+            self.hardware = self._find_hardware()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed = True
+        self.threads.shutdown(cancel_futures=True)
+        self._progress.close()
+        for checker in self._checkers:
+            checker.__exit__()
+
+    def plan(self, settings: Settings, world_size: int | None = None) -> Plan:
+        with self._lock:  # Hydra has global state
+            if self._closed:
+                raise KeyboardInterrupt
+            [point] = compose_points([self._request.settings | settings], self._request.files)
+            checker = self._idle.pop()
+        try:
+            plan = checker.ask(_plan, point.config, self.hardware, world_size or self.world_size)
+        finally:
+            self._idle.append(checker)
+        if plan is None:
+            raise BadInput(f"model={point.config.model.name} cannot be planned; `distbench plan` shows why")
+        with self._lock:
+            self._count += 1
+            self._progress.count(self._count)
+        return plan
+
+    def _find_hardware(self) -> Hardware:
+        hardware = self._idle[-1].ask(_hardware, self._request.config, self._request, self.world_size)
+        if hardware is None:
+            raise BadInput("torch cannot look at this machine; try `python -c 'import torch'`")
+        if self._measures:
+            # The plan then only orders the candidates, and any GPU's rates do for those that are unknown.
+            known = {key: value for key, value in asdict(hardware).items() if value is not None}
+            hardware = parse_hardware(load_group("hardware", "a100") | known)
+        if self._limit is None or self._limit > hardware.usable_bytes:
+            return hardware
+        return replace(hardware, memory=str(self._limit), usable_memory=1)
+
+
+def _hardware(_config: Config, request: Request, world_size: int) -> Hardware:
+    return request.find_hardware(world_size)
+
+
+def _plan(config: Config, hardware: Hardware, world_size: int) -> Plan:
+    import torch
+
+    from distbench.plan.estimate import make_plan
+
+    torch.set_num_threads(1)  # the other cores are planning too
+    return make_plan(config, hardware, world_size)

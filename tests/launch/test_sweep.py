@@ -1,0 +1,126 @@
+"""`distbench sweep` and `distbench run`: real launches, and resuming them."""
+
+import json
+import os
+import signal
+
+import pytest
+from launches import DISTBENCH, FAULTY, ONE_PROCESS, Launch, read_record, run_together, selected, wait_for
+from made_points import points_of, store
+from reporting import table_rows
+
+from distbench import cli
+from distbench.workload.digests import find_digests
+
+
+def test_multirun_points_to_sweep(tmp_path):
+    launch = Launch(tmp_path, *ONE_PROCESS, "--multirun", "seed=1,2").finish()
+    assert launch.code == 2
+    assert "distbench sweep" in launch.output
+
+
+def records_in(folder):
+    """By their fault, each with the moment it was written."""
+    found = {}
+    for path in folder.glob("out/*/result.json"):
+        record = read_record(path.parent)
+        found[record["config"]["model"]["config"]["fault"]] = record | {"written": path.stat().st_mtime_ns}
+    return found
+
+
+def interrupted_and_resumed(folder):
+    sweep = (*DISTBENCH, "sweep", *FAULTY, "nproc=1", "model.config.fault=raise,wait_once", "output_dir=out")
+    first = Launch(folder, *sweep)
+    wait_for(lambda: (folder / "waited").exists() or first.process.poll() is not None)
+    rival = Launch(folder / "rival", *sweep, f"output_dir={folder / 'out'}").finish()
+    os.killpg(first.process.pid, signal.SIGINT)
+    stages = [(first.finish(), records_in(folder))]
+    for more in ((), ("--retry",)):
+        stages.append((Launch(folder, *sweep, *more).finish(), records_in(folder)))
+    return rival, stages
+
+
+def scaled(folder):
+    arguments = (*FAULTY, "steps=2", "nproc=1,2", "wandb.mode=offline", "output_dir=out")
+    return Launch(folder, *DISTBENCH, "sweep", *arguments).finish()
+
+
+def repeated(folder):
+    return Launch(folder, *DISTBENCH, "run", *FAULTY, "steps=2", "parallel=none", "repeats=2").finish()
+
+
+def refused(folder):
+    return Launch(
+        folder, *DISTBENCH, "sweep", *FAULTY, "parallel=fsdp,hsdp", "nproc=3", "output_dir=out"
+    ).finish()
+
+
+@pytest.fixture(scope="module")
+def outcome(request, tmp_path_factory):
+    scenarios = {each.__name__: each for each in (interrupted_and_resumed, scaled, repeated, refused)}
+    return run_together(selected(scenarios, request), tmp_path_factory.mktemp("sweeps"), at_once=3)
+
+
+@pytest.mark.parametrize("name", ["interrupted_and_resumed"])
+def test_a_sweep_outlives_a_failure_resumes_and_retries(outcome, name):
+    rival, ((interrupted, before), (resumed, after), (retried, last)) = outcome(name)
+    assert (before["raise"]["status"], before["wait_once"]["status"]) == ("eager_fail_to_run", "killed")
+    assert "to resume" in interrupted.output
+    assert (rival.code, "another sweep is running" in rival.output) == (2, True)
+    assert after["raise"] == before["raise"]
+    assert after["wait_once"]["status"] == "unchecked"
+    assert last["wait_once"] == after["wait_once"]
+    assert last["raise"]["written"] > after["raise"]["written"]
+    attempts = sorted(retried.folder.glob("out/*/attempt-1.json"))
+    assert [json.loads(path.read_text())["status"] for path in attempts] == ["eager_fail_to_run", "killed"]
+    assert [(launch.code, launch.left) for launch in (interrupted, resumed, retried)] == [(1, [])] * 3
+
+
+@pytest.mark.parametrize("name", ["scaled"])
+def test_a_sweep_over_nproc_shows_scaling_and_shares_one_wandb_group(outcome, name):
+    launch = outcome(name)
+    assert launch.code == 0, launch.output
+    one, two = (read_record(path.parent) for path in sorted(launch.folder.glob("out/*/result.json")))
+    assert (one["sharding"]["world_size"], two["sharding"]["world_size"]) == (1, 2)
+    efficiency = one["eager"]["step_ms"] / two["eager"]["step_ms"]
+    shown = {row[1]: row[-1] for row in table_rows(launch.output) if row[0].isdecimal()}
+    assert shown == {"nproc=1": "100%", "nproc=2": f"{efficiency:.0%}"}
+    assert one["config"]["wandb"]["group"] == two["config"]["wandb"]["group"] is not None
+    assert one["wandb"]["id"] != two["wandb"]["id"]
+
+
+@pytest.mark.parametrize("name", ["repeated"])
+def test_repeats_are_separate_launches_of_one_config(outcome, name):
+    launch = outcome(name)
+    assert launch.code == 0, launch.output
+    [root] = (launch.folder / "outputs").iterdir()
+    first, second = (read_record(root / f"repeat-{number}") for number in (1, 2))
+    assert first["owner"]["pid"] != second["owner"]["pid"]
+    assert {key for key in first["config"] if first["config"][key] != second["config"][key]} == {
+        "output_dir",
+        "wandb",
+    }
+    assert first["eager"]["losses"] == second["eager"]["losses"]
+
+
+@pytest.mark.parametrize("name", ["refused"])
+def test_no_point_starts_if_a_later_one_cannot_work(outcome, name):
+    launch = outcome(name)
+    assert launch.code == 2
+    assert "distbench: at parallel=hsdp: parallel=hsdp cannot split 3 rank(s)" in launch.output
+    assert not (launch.folder / "out").exists()
+
+
+def test_a_resumed_sweep_warns_that_its_data_has_changed(tmp_path, capsys):
+    text = tmp_path / "book.txt"
+    text.write_text("one edition")
+    keys = ("model=llama", f"data={text}", "device=cpu", "nproc=1", "seed=0,1")
+    points = points_of(tmp_path, *keys)
+    for point in points:
+        store(point, 100, digests=find_digests(point.config))
+    text.write_text("another edition")
+    store(points_of(tmp_path, *keys[:-1], "seed=2")[0], 100, digests=find_digests(points[0].config))
+    assert cli.main(["sweep", *keys[:-1], "seed=0,1,2", f"output_dir={tmp_path}", "--dry-run"]) == 0
+    warning, rest = capsys.readouterr().err.splitlines()
+    assert warning.startswith("warning: the digest of data has changed since 2 finished point(s) ran")
+    assert rest == "0 of 3 point(s) would run"

@@ -1,0 +1,74 @@
+"""`distbench tune`: the command."""
+
+import json
+import shlex
+
+import pytest
+from launches import DISTBENCH, Launch, run_together, selected
+
+from distbench.config.compose import load_config
+
+TOY = ("model=toy", "model.wrap=auto", "parallel.reshard_after_forward=true", "wandb.mode=disabled")
+
+
+def tune(folder, *keys):
+    launch = Launch(folder, *DISTBENCH, "tune", "--json", *TOY, *keys).finish()
+    launch.advice = json.loads(launch.output[launch.output.index("{\n") :])
+    return launch
+
+
+def measured(folder):
+    keys = ("device=cpu", "nproc=2", "compile=none", "global_batch_size=8", "max_runs=3", "output_dir=out")
+    keys += ("checkpointing=none", "recipe=stock")
+    return tune(folder, *keys), tune(folder, *keys)
+
+
+def planned(folder):
+    keys = ("batch_size=64,4096,65536", "checkpointing=none", "recipe=stock", "memory_limit=8GiB")
+    return tune(folder, "hardware=h100", "world_size=16", *keys)
+
+
+def too_large(folder):
+    keys = ("model.config.width=1024", "checkpointing=none", "recipe=stock", "batch_size=1", "parallel=fsdp")
+    return tune(folder, "hardware=h100", "world_size=2", "memory_limit=130MiB", *keys)
+
+
+@pytest.fixture(scope="module")
+def outcome(request, tmp_path_factory):
+    scenarios = {scenario.__name__: scenario for scenario in (measured, planned, too_large)}
+    return run_together(selected(scenarios, request), tmp_path_factory.mktemp("tune"), at_once=2)
+
+
+@pytest.mark.parametrize("name", ["measured"])
+def test_winner_is_measured_checked_and_can_be_pasted(outcome, name):
+    launch, again = outcome(name)
+    advice = launch.advice
+    assert (launch.code, advice["measured"], advice["accuracy"]) == (0, True, "pass")
+    assert [entry["launches"] for entry in advice["ranking"]] == [2, 1]
+    words = shlex.split(advice["command"])
+    config = load_config(words[3:])
+    assert words[:3] == ["distbench", "run", "nproc=2"]
+    assert (2 * config.batch_size * config.grad_accum, config.accuracy, config.output_dir) == (8, True, None)
+    assert len(list(launch.folder.glob("out/*/result.json"))) == 3
+    assert (again.advice, again.output.count("measured earlier"), launch.left) == (advice, 3, [])
+
+
+@pytest.mark.parametrize("name", ["planned"])
+def test_absent_cluster_is_ranked_by_the_plan_and_says_so(outcome, name):
+    launch = outcome(name)
+    advice = launch.advice
+    assert (launch.code, advice["measured"], advice["accuracy"]) == (0, False, "unchecked")
+    assert advice["command"].startswith("distbench submit nodes=2 gpus_per_node=8 ")
+    assert "nothing was measured" in advice["notes"][0]
+    assert {entry["settings"]["parallel"] for entry in advice["ranking"]} == {"fsdp", "hsdp"}
+    assert [entry["settings"]["batch_size"] for entry in advice["ranking"]] == ["4096", "4096", "64", "64"]
+    assert not (launch.folder / "outputs").exists()
+
+
+@pytest.mark.parametrize("name", ["too_large"])
+def test_when_nothing_fits_it_says_what_would(outcome, name):
+    launch = outcome(name)
+    assert (launch.code, launch.advice["command"]) == (1, None)
+    changes = [text.partition("=")[0] for text in launch.advice["would_fit"]]
+    assert {"world_size", "parallel.cpu_offload"} <= set(changes)
+    assert "seq_len" not in changes  # the weights are what is too large
