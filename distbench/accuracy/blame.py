@@ -28,7 +28,7 @@ def blame(
             judged = judge_trial(other_trial, [arm], yardstick, harness).judged
         except Setback:
             return False
-        return not any(harness.ranks.gather(any(failures(each.findings) for each in judged)))
+        return not any(harness.ranks.gather(any(failures(each.readings) for each in judged)))
 
     def without(*dropped: str) -> Workload:
         kept = tuple(lever for lever in levers if lever not in dropped)

@@ -81,7 +81,7 @@ def check_timed_model(check: Check, model: nn.Module, arms: dict[str, Arm]) -> b
                 "some of the timed graphs: on the check's batch, others were compiled"
             )
         _record(check, comparison, what, _TIMED)
-        accuracy.timed_tensors = len(names_of(comparison.findings))
+        accuracy.timed_tensors = len(names_of(comparison.readings))
         if comparison.other_masks and plain.switch_off_dropout(model):
             what = "compiled graphs without dropout against eager"
             _record(check, attempt(compare, harness.ranks, communicates=True), what, _WITHOUT_DROPOUT)
@@ -121,8 +121,8 @@ def _check_timed_losses(check: Check, arms: dict[str, Arm]) -> None:
     losses = [[loss for loss in arm.losses if loss is not None] for arm in arms.values()]
     if len(losses) < 2 or not losses[0]:
         return
-    if findings := judge_timed_losses(*losses):
-        check.judged.append(Judged("compiled", "eager in the timed steps", findings))
+    if readings := judge_timed_losses(*losses):
+        check.judged.append(Judged("compiled", "eager in the timed steps", readings))
         check.accuracy.checked.append("the arms' timed losses against each other")
     else:
         check.accuracy.not_checked.append(
@@ -132,11 +132,11 @@ def _check_timed_losses(check: Check, arms: dict[str, Arm]) -> None:
 
 def _record(check: Check, comparison: Comparison, what: str, against: str) -> None:
     accuracy, ranks, config = check.accuracy, check.harness.ranks, check.workload.config
-    check.judged.append(Judged("compiled", against, comparison.findings))
+    check.judged.append(Judged("compiled", against, comparison.readings))
     noise = max(filter(None, ranks.gather(comparison.noise)), default=None)
     lengths = f" and lengths {', '.join(map(str, config.lengths))}" if len(config.lengths) > 1 else ""
     trained = ", after training" if config.trains else ""
-    accuracy.checked.append(f"{what}, at full size{lengths}{trained}: {describe(comparison.findings)}")
+    accuracy.checked.append(f"{what}, at full size{lengths}{trained}: {describe(comparison.readings)}")
     if comparison.other_masks:
         accuracy.not_checked.append(
             f"small errors in {what.removesuffix(' against eager')}: the arms draw other random numbers, "
@@ -152,7 +152,7 @@ def _record(check: Check, comparison: Comparison, what: str, against: str) -> No
         accuracy.not_checked.append(
             f"{len(names)} tensor(s) that are not finite in the eager arm, as {min(names)}"
         )
-    check.timed_graphs_judged |= bool(comparison.findings) and (comparison.other_masks or (noise or 0) < 1)
+    check.timed_graphs_judged |= bool(comparison.readings) and (comparison.other_masks or (noise or 0) < 1)
 
 
 def _settle(check: Check, judged: list[Judged]) -> tuple[Judged, set[str]] | None:
@@ -236,13 +236,13 @@ def _scope(trial: Trial) -> Literal["full", "reduced"]:
 def _describe_trial(check: Check, trial: Trial, outcome: TrialResult, had_dropout: bool) -> None:
     accuracy, config = check.accuracy, trial.workload.config
     accuracy.scope = _scope(trial)
-    accuracy.tensors = len(names_of(finding for each in outcome.judged for finding in each.findings))
+    accuracy.tensors = len(names_of(reading for each in outcome.judged for reading in each.readings))
     twin = f"{trial.depth} layer(s) a stack, batch {config.batch_size} x {config.seq_len}"
     where = "at full size" if trial.depth is None else "on the twin only"
     arms = "both arms" if len(config.arms) > 1 else "the eager arm"
-    checked = [f"{arms} against unsharded fp64, {where}: {describe(outcome.judged[0].findings)}"]
+    checked = [f"{arms} against unsharded fp64, {where}: {describe(outcome.judged[0].readings)}"]
     checked += [
-        f"the eager arm against it again after a step: {describe(each.findings)}"
+        f"the eager arm against it again after a step: {describe(each.readings)}"
         for each in outcome.judged
         if each.against == MOVED_REFERENCE
     ]
@@ -289,7 +289,7 @@ def _conclude(check: Check, trial: Trial, outcome: TrialResult, yardstick: Yards
             accuracy.notes += advice
         return
     accuracy.failed_tensors = 0
-    if not all(ranks.gather(bool(outcome.judged[0].findings))):
+    if not all(ranks.gather(bool(outcome.judged[0].readings))):
         accuracy.status = "fail_accuracy"
         accuracy.notes.append("the model gave nothing to compare")
     elif (accuracy.baseline_error or 0) > BLUNT_BASELINE_ERROR:

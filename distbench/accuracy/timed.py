@@ -17,7 +17,7 @@ from distbench.accuracy.reference import differ
 from distbench.accuracy.tolerance import (
     NOISE_MULTIPLE,
     Deviations,
-    Finding,
+    Reading,
     Sketches,
     deviations,
     failures,
@@ -48,7 +48,7 @@ _WILD_SPREADS = 10
 
 @dataclass
 class Comparison:
-    findings: list[Finding] = field(default_factory=list)
+    readings: list[Reading] = field(default_factory=list)
     noise: float | None = None  # relative, in the median; None if the arms agreed within the floor
     other_masks: bool = False  # the arms drew different random numbers
     not_finite: set[str] = field(default_factory=set)  # in the eager arm, so there is nothing to go by
@@ -79,8 +79,8 @@ def _compare(
     def run(arm: str, draw: int = 0) -> Sketches:
         return observe(task, harness, arm, batches, state, leader, draw)
 
-    def fails(findings: list[Finding]) -> bool:
-        return any(ranks.gather(bool(failures(findings))))
+    def fails(readings: list[Reading]) -> bool:
+        return any(ranks.gather(bool(failures(readings))))
 
     eager, after_eager = run("eager"), _random_state(ranks.device)
     compiled, after_compiled = run("compiled"), _random_state(ranks.device)
@@ -88,8 +88,8 @@ def _compare(
     eager = {name: each for name, each in eager.items() if name not in comparison.not_finite}
     looks, noises = [deviations(compiled, eager)], [deviations(eager, eager)]
     judge_look = partial(_judge, noises=noises, dtype=dtype, training=config.trains)
-    findings = judge_look(looks[0])
-    if fails(findings):
+    readings = judge_look(looks[0])
+    if fails(readings):
         keeps_draws = config.compile.name in _KEEP_DRAWS or config.model.eager_random
         drew_apart = not (keeps_draws and after_eager == after_compiled) and _drew(task.workload, after_eager)
         # Generation draws only to choose tokens. Other draws may change nothing too, as LayerDrop's at 0.
@@ -100,8 +100,8 @@ def _compare(
             with nudged(task.model, dtype, nudge, task.workload.strategy):
                 again = run("eager", nudge * other_masks)
                 noises.append(deviations(again, eager))
-                findings = judge_look(looks[0], other_masks)
-                if unsettled := fails(findings):
+                readings = judge_look(looks[0], other_masks)
+                if unsettled := fails(readings):
                     again = {name: again[name] for name in again.keys() & eager}
                     looks.append(deviations(run("compiled", nudge * other_masks), again))
             if not unsettled:
@@ -110,18 +110,18 @@ def _compare(
             # A ReLU or a router that tipped at these weights seldom tips at others, and a fault stays.
             later = [judge_look(look, other_masks) for look in looks[1:]]
             repeats = Counter(name for each in later for name in failures(each))
-            passed = {f.tensor: f for each in (*later, findings) for f in each if f.excess <= 1}
-            findings = [
-                f if 2 * repeats[f.tensor] >= len(later) else passed.get(f.tensor, f) for f in findings
+            passed = {r.tensor: r for each in (*later, readings) for r in each if r.excess <= 1}
+            readings = [
+                r if 2 * repeats[r.tensor] >= len(later) else passed.get(r.tensor, r) for r in readings
             ]
         comparison.noise = max(comparison.noise or 0.0, typical_error(noises[1]) or 0.0)
-    comparison.findings += findings
+    comparison.readings += readings
     return any("state" in name.split()[:2] for name in looks[0])
 
 
 def _judge(
     look: Deviations, by_size: bool = False, *, noises: list[Deviations], dtype: torch.dtype, training: bool
-) -> list[Finding]:
+) -> list[Reading]:
     floors = dict(_SUMMATION_FLOORS)
     if training and "loss" in look and 0 < look["loss"].size < 1:
         floors["loss"] /= look["loss"].size  # a softmax's error does not shrink as the model learns its text
@@ -149,8 +149,8 @@ def _draws_matter(first: Sketches, second: Sketches, dtype: torch.dtype) -> bool
     )
 
 
-def judge_timed_losses(eager: list[float], compiled: list[float]) -> list[Finding]:
-    """Holds the losses of the timed pairs against each other. Too few pairs give no finding.
+def judge_timed_losses(eager: list[float], compiled: list[float]) -> list[Reading]:
+    """Holds the losses of the timed pairs against each other. Too few pairs give no reading.
 
     The second step of a pair has learnt from the first, so the two differ in a right model too, but to
     the other side once the order flips.
@@ -163,6 +163,6 @@ def judge_timed_losses(eager: list[float], compiled: list[float]) -> list[Findin
     # Not a last step that no eager one follows: training may have begun to diverge in it.
     wildest = max(map(abs, gaps[: len(gaps) // 2 * 2]))
     return [
-        Finding("timed losses", "error", one_sided, NOISE_MULTIPLE * spread + _LOSS_SHARE * size),
-        Finding("timed losses", "error", wildest, _WILD_SPREADS * spread + size),
+        Reading("timed losses", "error", one_sided, NOISE_MULTIPLE * spread + _LOSS_SHARE * size),
+        Reading("timed losses", "error", wildest, _WILD_SPREADS * spread + size),
     ]

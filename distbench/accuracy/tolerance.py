@@ -39,7 +39,9 @@ _MISSING = Deviation(0.0, math.inf, math.inf, 0, math.inf)
 
 
 @dataclass(frozen=True)
-class Finding:
+class Reading:
+    """One measure of a tensor's error, beside what it is allowed."""
+
     tensor: str
     measure: str
     error: float
@@ -53,8 +55,8 @@ class Finding:
         return self.error / self.allowance if self.allowance else (math.inf if self.error else 0.0)
 
 
-def failures(findings: list[Finding]) -> set[str]:
-    return {finding.tensor for finding in findings if finding.excess > 1}
+def failures(readings: list[Reading]) -> set[str]:
+    return {reading.tensor for reading in readings if reading.excess > 1}
 
 
 def kind_of(name: str) -> str:
@@ -105,8 +107,8 @@ def judge(
     dtype: torch.dtype,
     by_size: bool = False,
     least_floors: Mapping[str, float] | None = None,
-) -> list[Finding]:
-    """Gives one finding for each tensor of the baseline: the nearest of its measures to failing.
+) -> list[Reading]:
+    """Gives one reading for each tensor of the baseline: the nearest of its measures to failing.
 
     `by_size` also compares the sizes, which is the sharpest test of arms that drew other dropout masks.
     `least_floors` raises the floor of some kinds of tensor.
@@ -117,7 +119,7 @@ def judge(
         # State that only the judged arm moved has no noise.
         base = max(seen, key=lambda d: d.error) if seen else Deviation(found[name].size, 0.0, 0.0, 1)
         groups[name if is_exact(name) else str(kind_of(name) == "gradient")][name] = base
-    findings = []
+    readings = []
     for noise in groups.values():
         resolved = [d for name, d in noise.items() if d.error < d.size and kind_of(name) != "loss"]
         usual_error = median(d.error / d.size for d in resolved) if resolved else 0.0
@@ -130,9 +132,9 @@ def judge(
             if by_size:
                 spread = max((run[name].growth for run in baselines if name in run), default=0.0)
                 allowance = NOISE_MULTIPLE * spread + _RANDOM_SIZE_FLOOR * base.size + floor * usual_size
-                measures.append(Finding(name, "size", own.growth, allowance))
-            findings.append(max(measures, key=lambda finding: finding.excess))
-    return findings
+                measures.append(Reading(name, "size", own.growth, allowance))
+            readings.append(max(measures, key=lambda reading: reading.excess))
+    return readings
 
 
 def typical_error(baseline: Deviations) -> float | None:
@@ -143,14 +145,14 @@ def typical_error(baseline: Deviations) -> float | None:
 
 def _measures(
     name: str, found: Deviation, base: Deviation, floor: float, usual_error: float, usual_size: float
-) -> list[Finding]:
+) -> list[Reading]:
     if base.error >= base.size:
         # Zero in theory, as a key bias's gradient is: only rounding is left, on the scale of its neighbours.
-        return [Finding(name, "error", found.error, NOISE_MULTIPLE * base.error + floor * usual_size)]
+        return [Reading(name, "error", found.error, NOISE_MULTIPLE * base.error + floor * usual_size)]
     if base.elements < _FEW_ELEMENTS:
         floor *= _FEW_ELEMENTS_FLOORS
     noise = base.error if kind_of(name) == "loss" else max(base.error, usual_error * base.size)
-    whole = Finding(name, "error", found.error, NOISE_MULTIPLE * noise + floor * base.size)
+    whole = Reading(name, "error", found.error, NOISE_MULTIPLE * noise + floor * base.size)
     # Rounding scatters in all directions and a wrong factor lies in one, so that one gets less room.
     scatter = noise * max(0.5, 2 * NOISE_MULTIPLE / math.sqrt(base.elements))
-    return [whole, Finding(name, "scale", found.along, base.along + scatter + floor * base.size)]
+    return [whole, Reading(name, "scale", found.along, base.along + scatter + floor * base.size)]

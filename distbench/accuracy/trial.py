@@ -14,7 +14,7 @@ from distbench.accuracy import reference as plain
 from distbench.accuracy.observe import observe
 from distbench.accuracy.reference import Reference, Trial
 from distbench.accuracy.shards import whole_weights
-from distbench.accuracy.tolerance import Deviations, Finding, Sketches, deviations, failures, is_exact, judge
+from distbench.accuracy.tolerance import Deviations, Reading, Sketches, deviations, failures, is_exact, judge
 from distbench.accuracy.update import judge_update
 from distbench.measure.steps import Harness
 from distbench.parallel.state import State
@@ -32,7 +32,7 @@ _NUDGE = 8 * torch.finfo(torch.float32).eps
 class Judged:
     arm: str
     against: str
-    findings: list[Finding]
+    readings: list[Reading]
 
 
 @dataclass
@@ -51,7 +51,7 @@ class _Seen:
     """What the model under test gave."""
 
     sketches: dict[str, Sketches] = field(default_factory=dict)  # by arm
-    updates: dict[str, list[Finding]] = field(default_factory=dict)
+    updates: dict[str, list[Reading]] = field(default_factory=dict)
     moved: tuple[Trial, Sketches] | None = None  # the eager arm again, after its step
     tokens: list[list[int]] | None = None  # generated, with the model making its own choices
 
@@ -78,10 +78,10 @@ def make_yardstick(trial: Trial, reference: Reference, harness: Harness) -> Yard
 def judge_trial(trial: Trial, arms: Sequence[str], yardstick: Yardstick, harness: Harness) -> TrialResult:
     """`trial` may differ from the yardstick's in what the plain model does not have, such as sharding."""
     seen = harness.run(partial(_run_arms, trial, arms, yardstick.leader, harness), communicates=True)
-    findings = _judge(seen.sketches, yardstick, harness)
-    judged = [Judged(arm, REFERENCE, findings[arm] + seen.updates.get(arm, [])) for arm in arms]
+    readings = _judge(seen.sketches, yardstick, harness)
+    judged = [Judged(arm, REFERENCE, readings[arm] + seen.updates.get(arm, [])) for arm in arms]
     nudged = len(yardstick.baselines) > 1
-    if seen.moved and not any(harness.ranks.gather(failures(judged[0].findings))):
+    if seen.moved and not any(harness.ranks.gather(failures(judged[0].readings))):
         moved, sketches = seen.moved
         later = _fresh_yardstick(moved, harness)
         judged.insert(
@@ -99,24 +99,24 @@ def forgive_tips(trial: Trial, outcome: TrialResult, harness: Harness) -> TrialR
     """
     *others, last = outcome.judged
 
-    def fails(findings: list[Finding]) -> bool:
-        return any(harness.ranks.gather(bool(failures(findings))))
+    def fails(readings: list[Reading]) -> bool:
+        return any(harness.ranks.gather(bool(failures(readings))))
 
     half = trial.workload.precision.products != torch.float32
-    if not half or last.arm != "compiled" or fails([f for each in others for f in each.findings]):
+    if not half or last.arm != "compiled" or fails([r for each in others for r in each.readings]):
         return outcome
-    findings = last.findings
+    readings = last.readings
     for step in (1, 2):
-        if not fails(findings):
+        if not fails(readings):
             break
         other = replace(trial, step=step)
         [again] = judge_trial(other, ["compiled"], _fresh_yardstick(other, harness), harness).judged
-        passed = {finding.tensor: finding for finding in again.findings if finding.excess <= 1}
-        findings = [passed.get(f.tensor, f) if 1 < f.excess < math.inf else f for f in findings]
-    if fails(findings):
+        passed = {reading.tensor: reading for reading in again.readings if reading.excess <= 1}
+        readings = [passed.get(r.tensor, r) if 1 < r.excess < math.inf else r for r in readings]
+    if fails(readings):
         return outcome
-    tipped = set().union(*harness.ranks.gather(failures(last.findings)))
-    return replace(outcome, judged=[*others, replace(last, findings=findings)], tipped=len(tipped))
+    tipped = set().union(*harness.ranks.gather(failures(last.readings)))
+    return replace(outcome, judged=[*others, replace(last, readings=readings)], tipped=len(tipped))
 
 
 def _fresh_yardstick(trial: Trial, harness: Harness) -> Yardstick:
@@ -141,19 +141,19 @@ def _add_baseline(yardstick: Yardstick, harness: Harness, nudge: float = 0.0, se
     yardstick.baselines.append(deviations(found, yardstick.exact))
 
 
-def _judge(by_arm: dict[str, Sketches], yardstick: Yardstick, harness: Harness) -> dict[str, list[Finding]]:
+def _judge(by_arm: dict[str, Sketches], yardstick: Yardstick, harness: Harness) -> dict[str, list[Reading]]:
     dtype = yardstick.trial.workload.precision.products
 
-    def judge_arm(arm: str) -> list[Finding]:
-        findings = judge(deviations(by_arm[arm], yardstick.exact), yardstick.baselines, dtype)
+    def judge_arm(arm: str) -> list[Reading]:
+        readings = judge(deviations(by_arm[arm], yardstick.exact), yardstick.baselines, dtype)
         # Rounding tips an argmax or a router's counts. The eager arm rounds as the baseline does, and the
         # compiled one meets it in these on the timed graphs, where there are further looks.
-        return [finding for finding in findings if arm == "eager" or not is_exact(finding.tensor)]
+        return [reading for reading in readings if arm == "eager" or not is_exact(reading.tensor)]
 
-    findings = {arm: judge_arm(arm) for arm in by_arm}
-    failed = any(harness.ranks.gather(any(map(failures, findings.values()))))
+    readings = {arm: judge_arm(arm) for arm in by_arm}
+    failed = any(harness.ranks.gather(any(map(failures, readings.values()))))
     if not failed or dtype != torch.float32 or len(yardstick.baselines) > 1:
-        return findings
+        return readings
     # A ReLU or a router within rounding of its threshold may tip either way. Nudging the weights
     # both ways by a few units of rounding tips it in the baseline too.
     for seed, sign in ((0, 1), (0, -1), (1, 1), (1, -1)):

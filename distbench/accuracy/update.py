@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from distbench.accuracy.sketch import CHUNK_ELEMENTS, as_real
-from distbench.accuracy.tolerance import FLOORS, NOISE_MULTIPLE, Finding
+from distbench.accuracy.tolerance import FLOORS, NOISE_MULTIPLE, Reading
 from distbench.parallel.strategy import local
 from distbench.workload.tasks.train import Training
 
@@ -18,7 +18,7 @@ from distbench.workload.tasks.train import Training
 _WEIGHT_DECAY, _EPSILON = 0.01, 1e-8
 
 
-def judge_update(task: Training, before: dict[str, Tensor]) -> list[Finding]:
+def judge_update(task: Training, before: dict[str, Tensor]) -> list[Reading]:
     """Takes the step, from the weights in `before` and the gradients that the last pass left."""
     task.scaler.unscale_(task.optimizer)
     gradients = {name: None if w.grad is None else local(w.grad) for name, w in task.weights.items()}
@@ -34,7 +34,7 @@ def judge_update(task: Training, before: dict[str, Tensor]) -> list[Finding]:
 
 def _judge_one(
     name: str, after: Tensor, before: Tensor, gradient: Tensor | None, optimizer: str, rate: float
-) -> Finding:
+) -> Reading:
     device = "cpu" if after.device.type == "mps" else after.device
     tensors = (after, before) if gradient is None else (after, before, gradient.to_dense())
     sums = torch.zeros(3, dtype=torch.float64, device=device)
@@ -47,7 +47,7 @@ def _judge_one(
     error, size, update = map(math.sqrt, (sums / max(1, after.numel())).tolist())
     # The update is a few operations on each element, so fp32's own rounding bounds the error.
     rounding = NOISE_MULTIPLE * torch.finfo(torch.float32).eps / 2 * size
-    return Finding(f"updated {name}", "error", error, rounding + FLOORS[torch.float32] * update)
+    return Reading(f"updated {name}", "error", error, rounding + FLOORS[torch.float32] * update)
 
 
 def _step(weight: Tensor, gradient: Tensor, optimizer: str, rate: float) -> Tensor:

@@ -1,10 +1,10 @@
-"""From the findings of all ranks to one verdict, and to the words for what was compared."""
+"""From the readings of all ranks to one verdict, and to the words for what was compared."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable
 
-from distbench.accuracy.tolerance import Finding, failures, kind_of
+from distbench.accuracy.tolerance import Reading, failures, kind_of
 from distbench.accuracy.trial import Judged
 from distbench.results.record import Accuracy, Worst
 from distbench.runtime.ranks import Ranks
@@ -23,9 +23,9 @@ def find_worst(accuracy: Accuracy, judged: list[Judged], ranks: Ranks) -> tuple[
     """Fills in the worst tensor. Returns the first comparison that failed, with its failed tensors."""
     worst_excess = -1.0
     for each in judged:
-        own = max(each.findings, key=lambda finding: finding.excess, default=None)
-        by_rank = ranks.gather((own, failures(each.findings)))
-        found = [(rank, finding) for rank, (finding, _) in enumerate(by_rank) if finding]
+        own = max(each.readings, key=lambda reading: reading.excess, default=None)
+        by_rank = ranks.gather((own, failures(each.readings)))
+        found = [(rank, reading) for rank, (reading, _) in enumerate(by_rank) if reading]
         if not found:
             continue
         rank, worst = max(found, key=lambda entry: entry[1].excess)
@@ -42,13 +42,13 @@ def find_worst(accuracy: Accuracy, judged: list[Judged], ranks: Ranks) -> tuple[
     return None
 
 
-def names_of(findings: Iterable[Finding]) -> set[str]:
-    return {finding.tensor for finding in findings}
+def names_of(readings: Iterable[Reading]) -> set[str]:
+    return {reading.tensor for reading in readings}
 
 
-def describe(findings: Iterable[Finding]) -> str:
+def describe(readings: Iterable[Reading]) -> str:
     """Such as "the loss, 21 gradient(s) and 21 update(s)"."""
-    kinds = Counter(map(kind_of, names_of(findings)))
+    kinds = Counter(map(kind_of, names_of(readings)))
     parts = ["the loss"] * kinds["loss"] + [
         f"{kinds[kind]} {noun}" for kind, noun in _NOUNS.items() if kinds[kind]
     ]

@@ -36,8 +36,8 @@ def test_gradient_that_is_zero_in_theory_may_hold_rounding_but_no_signal():
 def test_missing_or_misshapen_tensor_fails():
     exact = torch.ones(4, dtype=torch.float64)
     baseline = {"a": deviation(exact, exact), "b": deviation(exact, exact)}
-    findings = judge({"a": deviation(torch.ones(1), exact)}, [baseline], torch.float32)
-    assert [finding.excess for finding in findings] == [math.inf, math.inf]
+    readings = judge({"a": deviation(torch.ones(1), exact)}, [baseline], torch.float32)
+    assert [reading.excess for reading in readings] == [math.inf, math.inf]
 
 
 @pytest.mark.parametrize(
