@@ -20,7 +20,7 @@ from pathlib import Path
 from distbench.gates.findings import INCONCLUSIVE, REGRESSED, Rules
 from distbench.gates.verdicts import Judgement, compare, exit_code
 from distbench.results import load_result
-from distbench.results.finding import Launch, find_launches
+from distbench.results.launches import Launch, find_launches
 
 KEYS = (
     "model=custom model.build=planted.build model.batch=planted.batch batch_size=8 seq_len=64 steps=20 "

@@ -12,8 +12,8 @@ from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
 from distbench.gates.expectations import EXIT_CODES, IMPROVED, UNLISTED, check
 from distbench.gates.expected import Expected, blank_expected, read_expected
 from distbench.gates.update import update
-from distbench.results.finding import find_launches
 from distbench.results.labels import label_setups
+from distbench.results.launches import find_launches
 from distbench.results.setups import Setup, group_launches
 from distbench.results.store import write_atomically
 

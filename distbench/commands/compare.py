@@ -9,7 +9,7 @@ from distbench.config.command_line import Parser
 from distbench.gates.findings import Rules
 from distbench.gates.listing import as_json, as_lines
 from distbench.gates.verdicts import compare, exit_code
-from distbench.results.finding import find_sides
+from distbench.results.launches import find_sides
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:

@@ -8,7 +8,7 @@ from distbench.common.console import print_lines
 from distbench.common.textfile import writing_to
 from distbench.config.command_line import Parser
 from distbench.errors import EXIT_GOOD
-from distbench.results.finding import find_launches
+from distbench.results.launches import find_launches
 from distbench.results.store import write_atomically
 from distbench.results.upstream import upstream_csvs
 from distbench.views.report.contents import gather_contents

@@ -39,7 +39,7 @@ from distbench.gates.work import (
     other_work,
     why_not_comparable,
 )
-from distbench.results.finding import Launch
+from distbench.results.launches import Launch
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup, arm_figure, group_launches
 from distbench.results.stats import assumed_noise, launch_ratio

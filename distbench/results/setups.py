@@ -10,7 +10,7 @@ from statistics import geometric_mean, median
 from typing import Any
 
 from distbench.config.keys import Role, older_values, what_is_measured
-from distbench.results.finding import Launch
+from distbench.results.launches import Launch
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.stats import launch_interval
 

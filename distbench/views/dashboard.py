@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 from distbench.config.keys import Role
 from distbench.config.schema import known_keys
 from distbench.errors import unknown
-from distbench.results.finding import find_launches
 from distbench.results.labels import varying_keys
+from distbench.results.launches import find_launches
 from distbench.results.setups import group_launches
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from made_results import make_result
 from distbench.gates.expectations import EXIT_CODES, check
 from distbench.gates.expected import read_expected
 from distbench.gates.update import update
-from distbench.results.finding import Launch
 from distbench.results.labels import label_setups
+from distbench.results.launches import Launch
 from distbench.results.setups import group_launches
 
 seeded = settings(derandomize=True, max_examples=120, deadline=None, database=None)

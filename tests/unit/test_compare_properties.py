@@ -12,7 +12,7 @@ from made_results import MIB, make_result
 
 from distbench.gates.findings import REGRESSED, Rules
 from distbench.gates.verdicts import compare, exit_code
-from distbench.results.finding import Launch
+from distbench.results.launches import Launch
 from distbench.results.record import Accuracy, Failure
 
 FAILURES = ("killed", "OOM", "fail_accuracy", "invalid", "running")

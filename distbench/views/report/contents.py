@@ -7,9 +7,9 @@ from typing import Any
 
 from distbench.common.units import format_size
 from distbench.config.keys import Role, short_key
-from distbench.results.finding import Launch
 from distbench.results.health import diverging_loss, stalled_steps
 from distbench.results.labels import label_setups, varying_keys
+from distbench.results.launches import Launch
 from distbench.results.record import GOOD_STATUSES, REDUCED_PASS
 from distbench.results.setups import Setup, arm_figure, compile_seconds, group_launches, show
 from distbench.views.report.standings import Contest, Entry, Margin, hold_contests, name_workloads
