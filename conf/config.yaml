@@ -11,7 +11,7 @@ device: auto
 precision: auto
 recipe: stock
 
-batch_size: null # per rank and micro-step; null takes the model's own
+batch_size: null # per rank and micro-step; null takes the model's own, and auto plans one
 seq_len: null # null takes the model's own
 grad_accum: 1
 checkpointing: none
@@ -40,7 +40,7 @@ tuned: # with recipe=tuned; null switches a lever on wherever it can act
   shared_memory: null
   others: true # false leaves off the levers that are null
 
-steps: 6 # timed steps for each arm
+steps: null # timed steps for each arm; null takes 6, or on a GPU as many as fill 2 s
 warmup: 1
 seed: 0
 timeout: 600 # seconds without progress

@@ -184,11 +184,11 @@ def _memory_budget(workload: Workload, ranks: Ranks) -> int:
 def _twins(full: Trial) -> list[Trial]:
     """Ever smaller: fewer layers first, then fewer rows, and a shorter length last."""
     config, model = full.workload.config, full.workload.config.model
-    rows = min(config.batch_size, 2 if full.workload.batches.kind == "image_text" else 1)
+    rows = min(config.rows, 2 if full.workload.batches.kind == "image_text" else 1)
     short = (
         config.seq_len if model.fixed_length else min(config.seq_len, max(_SHORT_LENGTH, model.min_seq_len))
     )
-    sizes = [(2, config.batch_size, config.seq_len)]
+    sizes = [(2, config.rows, config.seq_len)]
     sizes += [(depth, rows, length) for length in (config.seq_len, short) for depth in (2, 1)]
     return [full] + [
         replace(
@@ -237,7 +237,7 @@ def _describe_trial(check: Check, trial: Trial, outcome: TrialResult, had_dropou
     accuracy, config = check.accuracy, trial.workload.config
     accuracy.scope = _scope(trial)
     accuracy.tensors = len(names_of(reading for each in outcome.judged for reading in each.readings))
-    twin = f"{trial.depth} layer(s) a stack, batch {config.batch_size} x {config.seq_len}"
+    twin = f"{trial.depth} layer(s) a stack, batch {config.rows} x {config.seq_len}"
     where = "at full size" if trial.depth is None else "on the twin only"
     arms = "both arms" if len(config.arms) > 1 else "the eager arm"
     checked = [f"{arms} against unsharded fp64, {where}: {describe(outcome.judged[0].readings)}"]

@@ -42,7 +42,7 @@ def describe(config: Config) -> ModelSummary:
         parameters = None
     wrap = [model.wrap] if isinstance(model.wrap, str) else model.wrap
     tasks = ["train", "infer", *(["generate"] if model.kind in GENERATING_KINDS else [])]
-    return ModelSummary(model.name, parameters, wrap, tasks, config.batch_size, config.seq_len)
+    return ModelSummary(model.name, parameters, wrap, tasks, config.rows, config.seq_len)
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:

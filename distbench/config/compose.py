@@ -23,7 +23,7 @@ from distbench.common.textfile import read_text
 from distbench.config.command_line import read_settings
 from distbench.config.keys import Role
 from distbench.config.rules import parse_config
-from distbench.config.schema import FOREIGN, Config, known_keys, unknown_key
+from distbench.config.schema import DEFAULT_STEPS, FOREIGN, Config, known_keys, unknown_key
 from distbench.errors import BadInput, first_line, unknown
 
 GROUPS = ("model", "parallel", "compile")
@@ -59,6 +59,8 @@ def load_config(
         of_model = plain["model"].pop(key, None)
         if plain.get(key) is None:
             plain[key] = of_model
+    if plain.get("steps") is None:  # only then may a GPU take more steps without being asked to
+        plain |= {"steps": DEFAULT_STEPS, "min_seconds": plain.get("min_seconds")}
     return parse_config(plain)
 
 

@@ -9,6 +9,7 @@ from distbench.config.strategies import STRATEGIES, Traits
 from distbench.errors import BadInput, unknown
 
 MAX_STEPS = 100_000
+DEFAULT_STEPS = 6
 # "3" is a number as people type it, but true is not 1.
 Whole = Annotated[int, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
 Count = Annotated[Whole, Field(gt=0, le=2**24)]
@@ -39,6 +40,7 @@ class ModelConfig(Schema):
     name: str
     architecture: str | None = None  # a class of transformers
     hub: str | None = None
+    revision: str | None = None  # a branch, tag or commit of the hub
     pretrained: bool = False
     trust_remote_code: bool = False
     build: str | None = None
@@ -142,7 +144,7 @@ class Config(Schema):
     device: Literal["auto", "cpu", "cuda", "mps"]
     precision: Literal["auto", "fp32", "bf16", "fp16", "amp"]
     recipe: Literal["stock", "tuned"]
-    batch_size: Count
+    batch_size: Count | Literal["auto"]
     seq_len: Count
     grad_accum: Count
     checkpointing: Literal["none", "full", "selective"]
@@ -160,6 +162,14 @@ class Config(Schema):
     wandb: WandbConfig
     generate: GenerateConfig = GenerateConfig()
     tuned: TunedConfig = TunedConfig()
+    min_seconds: Annotated[float, Field(ge=0, le=3600)] | None = 0  # None is resolved by the device
+    peak_tflops: Annotated[float, Field(gt=0)] | None = None
+
+    @property
+    def rows(self) -> int:
+        """The batch size, once `auto` has been resolved."""
+        assert self.batch_size != "auto"
+        return self.batch_size
 
     @property
     def trains(self) -> bool:
@@ -198,7 +208,8 @@ def unknown_key(key: str) -> BadInput:
 
 def explain(error: ValidationError, prefix: str = "") -> BadInput:
     problem = error.errors()[0]
-    key = prefix + ".".join(str(part) for part in problem["loc"][:2])
+    # Where a key has several types, the name of the one that failed follows it.
+    key = prefix + ".".join(str(part) for part in problem["loc"][:2] if "[" not in str(part))
     if problem["type"] == "unexpected_keyword_argument":
         return unknown_key(key)
     if problem["type"] == "missing":

@@ -181,7 +181,7 @@ class Batches:
 def find_batches(config: Config, kind: str | None, module: nn.Module, dp_size: int) -> Batches:
     """Checks the length and the data file against the model."""
     model = getattr(module, "config", None)
-    batches = Batches(config.seed, config.batch_size, config.seq_len, kind, model, dp_size)
+    batches = Batches(config.seed, config.rows, config.seq_len, kind, model, dp_size)
     if path := config.model.batch:
         batches.custom = partial(_as_batch, path, import_function("model.batch", path))
         batches.make(0, 0)
@@ -236,7 +236,7 @@ def _check_length(config: Config, kind: str | None, module: nn.Module) -> None:
         _audio_frames(module.config)
     if kind == "causal_lm" and config.seq_len < 2:
         raise BadInput(f"{asked} leaves no next token to predict; use 2 or more")
-    if kind == "image_text" and config.batch_size < 2 and config.trains:
+    if kind == "image_text" and config.rows < 2 and config.trains:
         raise BadInput(f"the contrastive loss of {model} needs batch_size of 2 or more")
 
 
@@ -257,7 +257,7 @@ def _load_corpus(batches: Batches, config: Config) -> None:
             return list(text.encode())
 
     row = config.seq_len * (2 if batches.kind == "seq2seq_lm" else 1)
-    a_step = row * config.batch_size * config.grad_accum * batches.dp_size
+    a_step = row * config.rows * config.grad_accum * batches.dp_size
     wanted = a_step * (config.steps + len(config.arms) * (config.warmup + _UNTIMED_STEPS))
     corpus = read_tokens(Path(config.data).expanduser(), encode, min(wanted, MAX_TOKENS))
     if len(corpus) < min(a_step, MAX_TOKENS):

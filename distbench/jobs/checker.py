@@ -148,6 +148,8 @@ def _prepare(config: Config, nodes: int, nproc: int, here: bool) -> bool:
 
     if not here and config.device != "cpu":
         config = _without_gpu(config)
+    if config.batch_size == "auto":  # the run plans it; every model takes two rows
+        config = replace(config, batch_size=2)
     prepare(config, Ranks(0, nodes * nproc, nproc, choose_device(config.device, 0, nproc)))
     return True
 

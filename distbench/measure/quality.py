@@ -60,13 +60,13 @@ def _pieces(batch: Batch, workload: Workload) -> Iterator[tuple[Batch, int]]:
     """Splits a batch by rows. Inference and generation take no loss, so it may need far more than they do."""
     config, ranks, vocabulary = workload.config, workload.ranks, workload.batches.vocabulary
     if config.trains or not vocabulary:
-        yield batch, config.batch_size
+        yield batch, config.rows
         return
-    rows = min(config.batch_size, max(1, MOST_LOGITS // (config.seq_len * vocabulary)))
+    rows = min(config.rows, max(1, MOST_LOGITS // (config.seq_len * vocabulary)))
     needed = rows * config.seq_len * vocabulary * _BYTES_A_LOGIT
     if ranks.device.type == "cpu" and needed > min(ranks.gather(free_host_memory())) // ranks.local_size:
         raise MemoryError  # or the kernel would kill the process
-    for start in range(0, config.batch_size, rows):
+    for start in range(0, config.rows, rows):
         piece = {key: value[start : start + rows] for key, value in batch.items()}
         yield piece, len(piece["labels"])
 

@@ -38,6 +38,7 @@ class ModelFacts:
     parameters: int | None = None
     trainable_parameters: int | None = None
     architecture: str | None = None
+    revision: str | None = None  # the hub's commit
     token_unit: str | None = None  # what tokens_per_step counts
     changes: list[str] = field(default_factory=list)  # how the model differs from what its library builds
     idle_parameters: int | None = None  # those that no step reads, on any rank

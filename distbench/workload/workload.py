@@ -49,7 +49,7 @@ class Workload:
 
     def step_batches(self, step: int, length: int | None = None) -> list[Batch]:
         """Makes this rank's batch for each micro-step, on the device."""
-        rows, micro_steps = self.config.batch_size, self.config.grad_accum
+        rows, micro_steps = self.config.rows, self.config.grad_accum
         indices = range(step * micro_steps, (step + 1) * micro_steps)
         made = [self.batches.make(i, self.dp_rank, rows, length or self.config.seq_len) for i in indices]
         return place(made, self.device, self.precision.weights)

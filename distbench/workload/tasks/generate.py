@@ -76,7 +76,7 @@ class Generation(Inference):
     @classmethod
     def planned_tokens(cls, workload: Workload) -> int:
         config = workload.config
-        return config.batch_size * config.generate.num_return_sequences * cls.rounds(config)
+        return config.rows * config.generate.num_return_sequences * cls.rounds(config)
 
     @classmethod
     def sample(cls, model: nn.Module, workload: Workload, arm: AbstractContextManager[None]) -> Any:

@@ -86,7 +86,7 @@ class Task(ABC):
     def work(self, batches: list[Batch], length: int) -> Work:
         """Counts the step that has just run on these batches."""
         counts = [self.workload.batches.count_tokens(batch, length) for batch in batches]
-        return Work(total(counts), self.workload.config.batch_size * len(batches))
+        return Work(total(counts), self.workload.config.rows * len(batches))
 
     def free_run(self, batch: Batch, plain: bool) -> list[list[int]]:
         """The tokens that the model generates by its own choices, a list for each sequence."""
