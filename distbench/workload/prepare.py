@@ -78,6 +78,17 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
     return task_type(config).prepare(workload, module)
 
 
+def fetch_model(config: Config) -> None:
+    """Downloads into the hub's cache all that a run of this config reads, or raises BadInput."""
+    if not config.model.hub:
+        return
+    from distbench.models import hub  # transformers takes seconds to import
+
+    hub.from_hub(config.model)
+    if config.data != "synthetic":
+        hub.load_tokenizer(config.model)
+
+
 def _suited_to(device: torch.device, config: Config) -> tuple[Config, list[str]]:
     """Returns a config whose `parallel` works on that kind of device, and a note if that took a change."""
     if device.type == "cpu" and config.parallel.cpu_offload:
