@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from distbench.common.console import one_line, print_lines
+from distbench.common.textfile import encode_like
 from distbench.config.command_line import Parser
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
 from distbench.gates.expectations import EXIT_CODES, IMPROVED, UNLISTED, check
@@ -82,7 +83,7 @@ def _update(expected: Expected, labels: dict[Setup, str]) -> int:
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             mode = target.stat().st_mode if target.exists() else None
-            write_atomically(target, expected.text())
+            write_atomically(target, encode_like(target, expected.text()))
             if mode:
                 target.chmod(mode)
         except OSError as error:

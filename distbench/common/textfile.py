@@ -2,20 +2,16 @@
 
 import codecs
 import io
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
+from distbench.common.console import complain
+from distbench.common.encoding import HEAD_BYTES, NAMES, find_encoding
 from distbench.errors import BadInput
 
-_SNIFF_BYTES = 4096
-# UTF-32 first: its little-endian mark begins with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _NOT_TEXT = {
     b"\x1f\x8b": "a gzip file",
     b"PK\x03\x04": "a zip or Office file",
@@ -25,47 +21,47 @@ _NOT_TEXT = {
 }
 
 
-def _as_windows_1252(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", errors="replace"), error.end
+def _drop_a_cut_character(error: UnicodeError) -> tuple[str, int]:
+    """`head -c` may end a file inside a character. Any other bad byte stays an error."""
+    cut = ("unexpected end of data", "incomplete multibyte sequence")
+    if isinstance(error, UnicodeDecodeError) and error.reason in cut:
+        return "", error.end
+    raise error
 
 
-# Deciding byte by byte lets a file be read as a stream, even if its first accent comes late.
-codecs.register_error("distbench-windows-1252", _as_windows_1252)
-
-
-def _encoding(head: bytes, path: Path) -> str:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    for magic, kind in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise BadInput(f"{path} is {kind}; save it as plain text")
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if even + odd == 0:
-        return "utf-8-sig"
-    # UTF-16 without a mark: the zero bytes of spaces and Latin letters all fall on one side.
-    if max(even, odd) > len(head) / 20 and min(even, odd) <= max(even, odd) / 10:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    raise BadInput(f"{path} is not a text file")
+codecs.register_error("distbench-cut", _drop_a_cut_character)
 
 
 @contextmanager
 def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
-    """Yields `path` as text with "\\n" line ends: UTF-8, UTF-16, UTF-32 or Windows-1252, marked or not."""
+    """Yields `path` as text with "\\n" line ends. The caller passes on what `encoding_note` returns."""
     try:
         # A pipe would block, and cannot be read once by each rank.
         if not path.is_file():
             raise BadInput(f"{path} is not a regular file" if path.exists() else f"{path} does not exist")
         with path.open("rb") as raw:
-            encoding = _encoding(raw.read(_SNIFF_BYTES), path)
+            head = raw.read(HEAD_BYTES)
+            for magic, kind in _NOT_TEXT.items():
+                if head.startswith(magic):
+                    raise BadInput(f"{path} is {kind}; save it as plain text")
+            if not (encoding := find_encoding(head)):
+                raise BadInput(f"{path} is not a text file, or is damaged; save it as UTF-8")
             raw.seek(0)
-            errors = "distbench-windows-1252" if encoding == "utf-8-sig" else "strict"
-            yield io.TextIOWrapper(raw, encoding=encoding, errors=errors)
+            try:
+                yield io.TextIOWrapper(raw, "utf_8_sig" if encoding == "utf_8" else encoding, "distbench-cut")
+            except UnicodeDecodeError as error:
+                place = raw.tell() - len(error.object) + error.start
+                raise BadInput(
+                    f"{path} is damaged or mixes encodings at byte {place:,}; save it as UTF-8"
+                ) from None
     except OSError as error:
         raise BadInput(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise BadInput(f"{path} is damaged: it is not valid {error.encoding}") from error
+
+
+def encoding_note(path: Path, stream: io.TextIOWrapper) -> str | None:
+    """Names any encoding but UTF-8, since it is a guess that the user must be able to check."""
+    name = NAMES.get(stream.encoding)
+    return name and f"{path} is not UTF-8, and was read as {name}"
 
 
 def read_text(path: Path, most_characters: int) -> str:
@@ -74,7 +70,32 @@ def read_text(path: Path, most_characters: int) -> str:
         text = stream.read(most_characters + 1)
     if len(text) > most_characters:
         raise BadInput(f"{path} is larger than the limit of {most_characters:,} characters")
+    if (note := encoding_note(path, stream)) and os.environ.get("RANK", "0") == "0":
+        _say_once(note)
     return text
+
+
+@cache
+def _say_once(note: str) -> None:
+    complain(note)  # a sweep reads the same file for each point
+
+
+def encode_like(path: Path, text: str) -> bytes:
+    """`text` as the new content of `path`: in UTF-8, unless the file is in a code page.
+
+    A code page may have been guessed wrongly. Written back in the same one, comments keep their bytes.
+    """
+    encoding = "utf_8"
+    if path.exists():
+        with open_text(path) as stream:
+            encoding = stream.encoding
+    if encoding.startswith("utf"):
+        return text.encode(errors="replace")
+    stored = path.read_bytes()
+    with suppress(UnicodeError):
+        if stored.decode(encoding).encode(encoding) == stored:
+            return text.encode(encoding)
+    raise BadInput(f"{path} cannot be written back as {NAMES[encoding]} without loss; save it as UTF-8")
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from distbench.config.schema import TEXT_KINDS, Config
-from distbench.data.corpus import MAX_TOKENS, read_tokens
+from distbench.data.corpus import MAX_TOKENS, corpus_notes, read_tokens
 from distbench.errors import BadInput
 from distbench.models.blueprint import import_function
 from distbench.models.weights import mix_seed
@@ -260,6 +260,7 @@ def _load_corpus(batches: Batches, config: Config) -> None:
     a_step = row * config.rows * config.grad_accum * batches.dp_size
     wanted = a_step * (config.steps + len(config.arms) * (config.warmup + _UNTIMED_STEPS))
     corpus = read_tokens(Path(config.data).expanduser(), encode, min(wanted, MAX_TOKENS))
+    batches.notes += corpus_notes(Path(config.data).expanduser())
     if len(corpus) < min(a_step, MAX_TOKENS):
         raise BadInput(
             f"{config.data} is too short: it has {len(corpus):,} tokens and one step needs {a_step:,}; "

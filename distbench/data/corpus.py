@@ -7,7 +7,7 @@ from typing import TextIO
 
 import numpy as np
 
-from distbench.common.textfile import open_text
+from distbench.common.textfile import encoding_note, open_text
 from distbench.errors import BadInput
 
 MAX_TOKENS = 2**23  # a run that needs more starts again from the beginning
@@ -30,6 +30,13 @@ def read_tokens(path: Path, encode: Callable[[str], list[int]], wanted: int) -> 
             if length < target or len(tokens) >= wanted + _MARGIN_TOKENS:
                 return np.array(tokens[:wanted], dtype=np.int64)
             target = 2 * length
+
+
+def corpus_notes(path: Path) -> list[str]:
+    """What a result says of how the file was read."""
+    with open_text(path) as stream:
+        note = encoding_note(path, stream)
+    return [note] if note else []
 
 
 def read_pieces(path: Path) -> Iterator[str]:

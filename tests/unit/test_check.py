@@ -470,3 +470,24 @@ def test_any_text_is_read_or_refused(tmp_path_factory, pieces):
         assert str(error).startswith(str(path))
     else:
         assert expected.text() == text.rstrip("\n") + "\n"
+
+
+@pytest.mark.parametrize(
+    ("comment", "encoding"),
+    [
+        ("夜間の試験で使う", "shift_jis"),
+        ("太慢了需要检查", "gbk"),
+        ("느려서 확인 필요", "euc_kr"),
+        ("для ночных тестов", "koi8_r"),
+        ("для ночных тестов", "cp1251"),
+        ("Überprüfung nötig", "cp1252"),
+    ],
+)
+def test_update_keeps_the_bytes_of_comments_even_if_they_are_too_short_to_guess(
+    check, file, comment, encoding
+):
+    text = f"# {comment}\n{HEADER}toy,pass,2 # {comment}\n"
+    file.write_text(text, encoding)
+    code, output = check(None, make_result(breaks=1), update=True)
+    assert (code, file.read_bytes()) == (0, text.replace("pass,2", "pass,1").encode(encoding))
+    assert output.count(f"{file} is not UTF-8, and was read as") == 1
