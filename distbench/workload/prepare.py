@@ -1,6 +1,8 @@
 """From a config to a workload. It checks everything that it can before any weight exists."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -9,6 +11,7 @@ from distbench.compile.compiler import check_backend, resolve_settings
 from distbench.config.schema import Config, ParallelConfig
 from distbench.data.batches import find_batches
 from distbench.errors import BadInput
+from distbench.models import repository
 from distbench.models.blueprint import find_blueprint
 from distbench.models.layout import find_layout, keep_first_layers, untied, with_units
 from distbench.models.quirks import with_known_quirks
@@ -23,6 +26,8 @@ from distbench.transforms.transform import Site
 from distbench.workload.dtypes import dtype_changes
 from distbench.workload.tasks import task_type
 from distbench.workload.workload import Workload
+
+_T = TypeVar("_T")
 
 
 def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None) -> Workload:
@@ -76,6 +81,30 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
         config, precision, strategy, transforms, recipe, blueprint, layout, batches, facts, notes, shapes
     )
     return task_type(config).prepare(workload, module)
+
+
+def pin_revision(config: Config, ranks: Ranks) -> Config:
+    """Returns the config with `model.revision` as a commit, if the model is one from the hub.
+
+    All ranks call it. Rank 0 asks the hub and tells the others, unless the revision is a commit already.
+    """
+    if not repository.is_on_hub(config.model) or repository.is_commit(config.model.revision):
+        return config
+    commit = _in_turn(ranks, ranks.rank == 0, lambda: repository.find_files(config.model).commit)
+    return replace(config, model=replace(config.model, revision=commit))
+
+
+def _in_turn(ranks: Ranks, mine: bool, work: Callable[[], _T]) -> _T | None:
+    """Does the work if it is this rank's turn. All ranks get rank 0's answer, or any rank's refusal."""
+    answer, refusal = None, None
+    try:
+        answer = work() if mine else None
+    except BadInput as error:
+        refusal = str(error)
+    answers, refusals = zip(*ranks.gather((answer, refusal)), strict=True)
+    if any(refusals):
+        raise BadInput(next(filter(None, refusals)))
+    return answers[0]
 
 
 def fetch_model(config: Config) -> None:
