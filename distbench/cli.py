@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from distbench import __version__
-from distbench.common.console import complain
+from distbench.common.console import complain, guarding_stdout
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput, unknown
 
 # Modules are imported on demand, so that the commands that need no torch start at once.
@@ -32,15 +32,20 @@ def _usage() -> str:
     )
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+def _run(name: str, arguments: Sequence[str]) -> int:
     if name in ("--help", "-h", "--version"):
         print(f"distbench {__version__}" if name == "--version" else _usage())
         return EXIT_GOOD
+    if name not in COMMANDS:
+        raise unknown("command", name, COMMANDS)
+    return importlib.import_module(f"distbench.commands.{name}").main(arguments)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    name, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     try:
-        if name not in COMMANDS:
-            raise unknown("command", name, COMMANDS)
-        return importlib.import_module(f"distbench.commands.{name}").main(rest)
+        with guarding_stdout():
+            return _run(name, rest)
     except BadInput as error:
         complain(error)
         return EXIT_BAD_INPUT

@@ -7,10 +7,9 @@ from dataclasses import asdict
 import yaml
 
 from distbench.common.secrets import redact
-from distbench.config.command_line import ConfigFiles, keys_parser
+from distbench.config.command_line import as_words, keys_parser
 from distbench.config.compose import choices, load_config
 from distbench.config.schema import Config
-from distbench.errors import BadInput
 
 _HELP = """\
 usage: torchrun [--nproc-per-node N] -m distbench [KEY=VALUE ...]
@@ -56,15 +55,12 @@ def read_arguments(arguments: Sequence[str]) -> Config | str:
     parser.add_argument("--help", "-h", action="store_true")
     parser.add_argument("--cfg", "-c", choices=["job"])
     parser.add_argument("--resolve", action="store_true")  # Hydra's; values are always resolved here
-    parser.add_argument("--multirun", "-m", action="store_true")
-    options = parser.parse_intermixed_args(arguments)
+    options, settings, files = parser.parse_keys(arguments)
     if options.help:
         names = ", ".join(choices("model"))
         return _HELP.format(models=textwrap.fill(names, 100, initial_indent="  ", subsequent_indent="  "))
-    if options.multirun:
-        raise BadInput("--multirun would share processes between points; use `distbench sweep` instead")
-    config = load_config(options.overrides, options.config_dir, options.config_name)
-    ConfigFiles(options.config_dir).add_to_path()
+    config = load_config(as_words(settings), files.directory, files.name)
+    files.add_to_path()
     if options.cfg:
         return yaml.safe_dump(redact(asdict(config)), sort_keys=False, allow_unicode=True)
     return config

@@ -3,8 +3,9 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
@@ -12,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from distbench.common.secrets import redact
+from distbench.errors import BadInput
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 _LOG_WIDTH = 110
@@ -50,8 +52,46 @@ def print_lines(lines: Iterable[str]) -> None:
     """Writes to stdout. Users' text can neither start a line of its own nor send the terminal an escape."""
     text = plain("\n".join(line.replace("\n", " ") for line in lines)).plain
     encoding = sys.stdout.encoding or "utf-8"
-    try:
-        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    except BrokenPipeError:
-        # `| head` has seen enough. The verdict stands, and Python must not flush again at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+
+
+class _Output:
+    """Stands in for stdout. After a write has failed, it discards the rest."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+        self.error: OSError | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        self._attempt(lambda: self._stream.write(text))
+        return len(text)
+
+    def flush(self) -> None:
+        self._attempt(self._stream.flush)
+
+    def _attempt(self, action: Callable[[], object]) -> None:
+        try:
+            action()
+        except OSError as error:
+            self.error = error
+            # Python flushes again at exit, and child processes inherit the descriptor.
+            with open(os.devnull, "w") as nowhere:
+                os.dup2(nowhere.fileno(), self._stream.fileno())
+
+
+@contextmanager
+def guarding_stdout() -> Iterator[None]:
+    """Lets a command finish if its output cannot be written, and only then raises BadInput.
+
+    A closed pipe is no error: `| head` has seen enough, and the command's exit code stands.
+    """
+    with open(os.devnull, "w") as nowhere, redirect_stdout(output := _Output(sys.stdout or nowhere)):
+        try:
+            yield
+        finally:
+            output.flush()
+    if output.error and not isinstance(output.error, BrokenPipeError):
+        raise BadInput(f"cannot write to standard output: {output.error.strerror}")

@@ -4,15 +4,27 @@ It lies below the commands because jobs/batch.py also reads a user's command lin
 """
 
 import argparse
+import ast
 import os
+import re
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from distbench.errors import BadInput
 
 Settings = dict[str, str]  # values by key, as typed
+_FLAG = re.compile(r"--([a-z][\w.]*)=(.*)", re.DOTALL)
+_SWEEP = "use `distbench sweep`, which gives each point its own processes"
+_HYDRA_OPTIONS = {
+    ("--multirun", "-m"): _SWEEP,
+    ("--config-path", "-cp"): "use --config-dir",
+    ("--cfg", "-c", "--resolve", "--package", "-p", "--info", "-i"): "use `python -m distbench --cfg job`",
+    ("--hydra-help",): "use --help",
+    ("--run", "-r", "--shell-completion", "-sc", "--experimental-rerun"): "drop it",
+}
 
 
 @dataclass(frozen=True)
@@ -53,8 +65,29 @@ class Parser(argparse.ArgumentParser):
 
     def parse_keys(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Settings, ConfigFiles]:
         """Parses a command line of `keys_parser` into its options, its settings and its files."""
-        options = self.parse_intermixed_args(arguments)
-        return options, read_settings(options.overrides), ConfigFiles(options.config_dir, options.config_name)
+        options, others = self.parse_known_intermixed_args(arguments)
+        words = [word for typed in (*options.overrides, *others) for word in _as_overrides(typed)]
+        for word in words:
+            for names, advice in _HYDRA_OPTIONS.items():
+                if word.partition("=")[0] in names:
+                    raise BadInput(f"Hydra's {word} does not work here; {advice}")
+            if word.startswith("-"):
+                self.error(f"unrecognized arguments: {word}")
+        return options, read_settings(words), ConfigFiles(options.config_dir, options.config_name)
+
+
+def _as_overrides(word: str) -> list[str]:
+    """A wandb agent passes each of its parameters as --KEY=VALUE, with the value as Python prints it."""
+    flag = _FLAG.fullmatch(word)
+    if not flag or any(f"--{flag[1]}" in names for names in _HYDRA_OPTIONS):
+        return [word]
+    key, text = flag.groups()
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        if text.startswith("{") and isinstance(nested := ast.literal_eval(text), dict):
+            return [
+                each for name, value in nested.items() for each in _as_overrides(f"--{key}.{name}={value}")
+            ]
+    return [f"{key}={'null' if text == 'None' else text}"]
 
 
 def keys_parser(command: str, usage: str, description: str, **more: Any) -> Parser:
@@ -83,6 +116,8 @@ def read_settings(overrides: Sequence[str]) -> Settings:
     settings = {}
     for override in overrides:
         key, equals, text = override.partition("=")
+        if key.startswith("~"):
+            raise BadInput(f"Hydra's {key} cannot delete a key here; give it another value, or null")
         if not equals or not key.lstrip("+"):
             raise BadInput(f"{override!r} is not KEY=VALUE")
         if not text:

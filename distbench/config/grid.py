@@ -6,9 +6,9 @@ from pathlib import Path
 
 import yaml
 
-from distbench.common.textfile import read_text
 from distbench.config.command_line import Settings
-from distbench.config.compose import MAX_YAML_CHARACTERS, conf_dir, sweep_values, yaml_problem
+from distbench.config.overrides import sweep_values
+from distbench.config.yaml_files import files_of, find_file, read_yaml, yaml_errors
 from distbench.errors import BadInput, unknown
 
 MAX_POINTS = 10_000
@@ -34,9 +34,20 @@ def expand(settings: Settings, config_dir: str | None, repeats: int) -> list[Set
     ]
     if repeats * sum(math.prod(map(len, grid.values())) for grid in grids) > MAX_POINTS:
         raise BadInput(f"the sweep has more than the limit of {MAX_POINTS:,} points; split it")
-    return [
+    points = [
         dict(zip(grid, chosen, strict=True)) for grid in grids for chosen in itertools.product(*grid.values())
     ]
+    if _may_share_a_learning_rate(points, config_dir):
+        return [{"allow_unused_keys": "true"} | point for point in points]
+    return points
+
+
+def _may_share_a_learning_rate(points: list[Settings], config_dir: str | None) -> bool:
+    """Whether some points may train and others not. A model's file may choose the task too."""
+    points = [{key.lstrip("+"): text for key, text in point.items()} for point in points]
+    tasks = {(point["task"], None) if "task" in point else ("train", point.get("model")) for point in points}
+    may_be_set = config_dir is not None or any("learning_rate" in point for point in points)
+    return may_be_set and len(tasks) > 1 and any(task == "train" for task, _ in tasks)
 
 
 def _values(key: str, text: str, config_dir: str | None) -> list[str]:
@@ -47,25 +58,21 @@ def _values(key: str, text: str, config_dir: str | None) -> list[str]:
 
 
 def named_sweeps(config_dir: str | None = None) -> dict[str, Path]:
-    roots = [conf_dir(), *([Path(config_dir).expanduser()] if config_dir else [])]
-    return {path.stem: path for root in roots for path in sorted(root.glob("sweep/*.y*ml"))}
+    return files_of("sweep", config_dir)
 
 
 def _named_sweep(name: str, config_dir: str | None) -> list[Settings]:
     files = named_sweeps(config_dir)
     if name not in files:
         raise unknown("sweep", name, files)
-    try:
+    path = find_file(f"sweep/{name}", config_dir) or files[name]
+    with yaml_errors(path):
         # Every value stays text, since YAML would read 1:30 as 90 and `no` as false.
-        content = yaml.load(read_text(files[name], MAX_YAML_CHARACTERS), yaml.BaseLoader)
-    except yaml.YAMLError as error:
-        raise yaml_problem(files[name], error) from None
+        content = yaml.load(read_yaml(path), yaml.BaseLoader)
     grids = content.get("grids") if isinstance(content, dict) and len(content) == 1 else None
     if not (grids and isinstance(grids, list) and all(isinstance(grid, dict) for grid in grids)):
-        raise BadInput(f"{files[name]} must hold only `grids:`, a list such as `- parallel: fsdp,ddp`")
+        raise BadInput(f"{path} must hold only `grids:`, a list such as `- parallel: fsdp,ddp`")
     for key, text in (item for grid in grids for item in grid.items()):
         if not isinstance(text, str) or not text:
-            raise BadInput(
-                f'{files[name]}: write {key} as on a command line: A,B to sweep, "[A,B]" for a list'
-            )
+            raise BadInput(f'{path}: write {key} as on a command line: A,B to sweep, "[A,B]" for a list')
     return grids

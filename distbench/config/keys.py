@@ -86,6 +86,7 @@ KEYS = {
     "output_dir": Key(Role.BOOKKEEPING | Role.TEXT),
     "timeout": Key(Role.BOOKKEEPING),
     "min_seconds": Key(Role.BOOKKEEPING, older=0),
+    "allow_unused_keys": Key(Role.BOOKKEEPING, older=False),
     "wandb": Key(Role.BOOKKEEPING),
     "repeats": Key(Role.BOOKKEEPING),
     "wandb.project": Key(Role.TEXT),

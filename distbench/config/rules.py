@@ -8,6 +8,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from distbench.common.units import parse_size
 from distbench.config import schema
+from distbench.config.limits import MAX_MICRO_STEP_TOKENS, excessive_count
 from distbench.config.schema import Config, GenerateConfig, ModelConfig, TunedConfig, explain
 from distbench.config.strategies import strategies_with
 from distbench.errors import BadInput
@@ -24,13 +25,25 @@ def parse_config(values: dict[str, Any]) -> Config:
         config = _adapter().validate_python(values)
     except ValidationError as error:
         raise explain(error) from None
-    rules = (_model_rules, _export_rules, _parallel_rules, _step_rules, _generate_rules)
+    rules = (_limit_rules, _model_rules, _export_rules, _parallel_rules, _step_rules, _generate_rules)
     for refused, reason in (rule for listed in rules for rule in listed(config)):
         if refused:
             raise BadInput(reason)
     if config.reference_memory is not None:
         parse_size(config.reference_memory)
     return config
+
+
+def _limit_rules(config: Config) -> list[tuple[object, str]]:
+    tokens = config.seq_len * (1 if config.batch_size == "auto" else config.batch_size)
+    count = excessive_count(config.model.config)
+    return [
+        (
+            tokens > MAX_MICRO_STEP_TOKENS,
+            f"batch_size x seq_len is {tokens:,} tokens, beyond the limit of {MAX_MICRO_STEP_TOKENS:,}",
+        ),
+        (count, str(count)),
+    ]
 
 
 def _model_rules(config: Config) -> list[tuple[object, str]]:
@@ -47,6 +60,7 @@ def _model_rules(config: Config) -> list[tuple[object, str]]:
         (model.build and not (model.batch or model.kind), "model.build needs model.batch, or model.kind"),
         (model.architecture and not (model.batch or model.kind), "model.architecture needs model.kind"),
         (model.pretrained and not model.hub, "model.pretrained=true needs model=hf and model.hub"),
+        (model.revision and not model.hub, "model.revision needs model=hf and model.hub"),
         (model.trust_remote_code and not model.hub, "model.trust_remote_code needs model=hf and model.hub"),
         (
             0 < min(config.lengths) < model.min_seq_len,
@@ -114,6 +128,11 @@ def _step_rules(config: Config) -> list[tuple[object, str]]:
         (not config.trains and config.grad_accum > 1, "grad_accum needs task=train"),
         (not config.trains and config.checkpointing != "none", "checkpointing needs task=train"),
         (not config.trains and config.optimizer != "adamw", "optimizer needs task=train"),
+        (
+            not (config.trains or config.allow_unused_keys)
+            and config.learning_rate != schema.DEFAULT_LEARNING_RATE,
+            f"learning_rate needs task=train, not {config.task}; drop it, or set allow_unused_keys=true",
+        ),
         (config.recipe == "stock" and config.tuned != TunedConfig(), "tuned.* needs recipe=tuned"),
         (config.profile and config.accuracy == "only", "accuracy=only times nothing, so it cannot profile"),
         (config.reference_memory and not config.accuracy, "reference_memory needs the accuracy check"),

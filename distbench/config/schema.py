@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
 
+from distbench.config.limits import MAX_GRAD_ACCUM, MAX_STEPS
 from distbench.config.strategies import STRATEGIES, Traits
 from distbench.errors import BadInput, unknown
 
-MAX_STEPS = 100_000
 DEFAULT_STEPS = 6
+DEFAULT_LEARNING_RATE = 1e-4  # as in conf/config.yaml
 # "3" is a number as people type it, but true is not 1.
 Whole = Annotated[int, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
 Count = Annotated[Whole, Field(gt=0, le=2**24)]
@@ -146,7 +147,7 @@ class Config(Schema):
     recipe: Literal["stock", "tuned"]
     batch_size: Count | Literal["auto"]
     seq_len: Count
-    grad_accum: Count
+    grad_accum: Annotated[Whole, Field(gt=0, le=MAX_GRAD_ACCUM)]
     checkpointing: Literal["none", "full", "selective"]
     optimizer: Literal["adamw", "sgd"]
     learning_rate: Annotated[float, Field(gt=0)]
@@ -164,6 +165,7 @@ class Config(Schema):
     tuned: TunedConfig = TunedConfig()
     min_seconds: Annotated[float, Field(ge=0, le=3600)] | None = 0  # None is resolved by the device
     peak_tflops: Annotated[float, Field(gt=0)] | None = None
+    allow_unused_keys: bool = False
 
     @property
     def rows(self) -> int:
@@ -214,4 +216,6 @@ def explain(error: ValidationError, prefix: str = "") -> BadInput:
         return unknown_key(key)
     if problem["type"] == "missing":
         return BadInput(f"{key} is not set")
+    if problem["type"] == "less_than_equal" and isinstance(limit := problem["ctx"]["le"], int) and limit > 1:
+        return BadInput(f"{key}={problem['input']!r:.80} is beyond the limit of {limit:,}")
     return BadInput(f"{key}={problem['input']!r:.80}: {problem['msg'].replace('Input should', 'it must')}")

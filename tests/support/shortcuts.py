@@ -1,23 +1,18 @@
 """Work that is the same in hundreds of tests, and is done once in each process that runs them."""
 
-import copy
-import re
-from pathlib import Path
-
 from distbench.config import compose
 
 
 def remember_compositions():
-    """Hydra takes 0.1 s to compose conf/. With a file of the user's, it still composes each time."""
-    hydra_compose, composed = compose.compose, {}
+    """Following the defaults lists is half of composing. With a user's folder, it is still done each time."""
+    read_layers, known = compose.read_layers, {}
 
-    def remembering(name, overrides):
-        *selections, search_path = overrides
-        folders = {Path(folder) for folder in re.findall("'file://(.*?)'", search_path)}
-        if not folders or any(any(folder.iterdir()) for folder in folders - {compose.conf_dir()}):
-            return hydra_compose(name, overrides)
-        if (key := (name, *selections)) not in composed:
-            composed[key] = hydra_compose(name, overrides)
-        return copy.deepcopy(composed[key])
+    def remembering(name, selections, config_dir):
+        key = (name, *(selection.input_line for selection in selections))
+        if config_dir is not None:
+            return read_layers(name, selections, config_dir)
+        if key not in known:
+            known[key] = read_layers(name, selections, None)
+        return known[key]
 
-    compose.compose = remembering
+    compose.read_layers = remembering

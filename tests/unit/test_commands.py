@@ -3,10 +3,12 @@
 import importlib
 import os
 import sys
+from contextlib import redirect_stdout
 
 import pytest
+from made_results import make_result, save
 
-from distbench.cli import COMMANDS
+from distbench.cli import COMMANDS, main
 from distbench.errors import BadInput
 
 LINES = {
@@ -32,3 +34,16 @@ def test_parsing_changes_nothing_and_refuses_an_unknown_option(name, tmp_path, m
     assert (sys.path, dict(os.environ), os.listdir()) == (*before, [])
     with pytest.raises(BadInput, match=r"unrecognized arguments: --nonsense; see .*--help"):
         parse([*LINES[name].split(), "--nonsense"])
+
+
+def test_a_closed_pipe_keeps_the_exit_code_and_a_full_disk_is_named(tmp_path, capsys):
+    base, new = (save(tmp_path / s, make_result(status=s)) for s in ("pass", "OOM"))
+    for line, code in (("--help", 0), (f"compare {base} {new}", 1), (f"compare {base} {new} --json", 1)):
+        reader, writer = os.pipe()
+        os.close(reader)
+        with open(writer, "w") as closed, redirect_stdout(closed):
+            assert main(line.split()) == code
+        assert capsys.readouterr().err == ""
+    with open("/dev/full", "w") as full, redirect_stdout(full):
+        assert main(["compare", str(base), str(base), "--json"]) == 2
+    assert capsys.readouterr().err == "distbench: cannot write to standard output: No space left on device\n"

@@ -64,7 +64,7 @@ def test_paths_need_no_quotes(path):
         ("batch_size=1.5", "valid integer"),
         ("batch_size=true", "valid integer"),
         ("steps=0", "greater than 0"),
-        ("steps=1000000000", "100000"),
+        ("steps=1000000000", "limit of 100,000"),
         ("learning_rate=nan", "finite"),
         ("precision=fp8", "'fp32', 'bf16', 'fp16' or 'amp'"),
         ("accuracy=maybe", "'only'"),
@@ -97,6 +97,22 @@ def test_paths_need_no_quotes(path):
         ("task=infer grad_accum=2", "needs task=train"),
         ("task=infer checkpointing=full", "needs task=train"),
         ("task=infer optimizer=sgd", "needs task=train"),
+        ("task=infer learning_rate=0.1", "learning_rate needs task=train, not infer"),
+        ("model=hf_T5_generate learning_rate=0.1", "learning_rate needs task=train, not generate"),
+        ("model.revision=main", "needs model=hf"),
+        ("hardware=h100", "unknown key 'hardware'"),
+        ("grad_accum=16777216", "grad_accum=16777216 is beyond the limit of 16,384"),
+        ("batch_size=16777216", "beyond the limit of 268,435,456"),
+        (
+            "model.config.num_hidden_layers=10000000",
+            "num_hidden_layers=10000000 is beyond the limit of 1,024",
+        ),
+        ("model=toy model.config.layers=1025", "limit of 1,024"),
+        ("model=gpt2 model.config.n_layer=1e7", "limit of 1,024"),
+        ("model=t5 model.config.num_decoder_layers=2000", "limit of 1,024"),
+        ("model=clip model.config.text_config.num_hidden_layers=2000", "limit of 1,024"),
+        ("model=stable_diffusion_unet model.config.layers_per_block=[2,2000]", "limit of 1,024"),
+        ("model=mixtral model.config.num_local_experts=5000", "limit of 4,096"),
         ("accuracy=only profile=true", "cannot profile"),
         ("reference_memory=lots", "not a size"),
     ],
@@ -106,6 +122,13 @@ def test_refusal_is_one_line_that_names_the_cause(overrides, message):
         load_config(overrides.split())
     assert message in str(refusal.value)
     assert "\n" not in str(refusal.value)
+
+
+def test_the_limits_admit_the_largest_real_work():
+    keys = "model=llama3_70b seq_len=131072 batch_size=64 grad_accum=2048 model.config.num_hidden_layers=126"
+    widths = "model.config={hidden_layers:[4096,4096],tokens_per_expert:8192,n_routed_experts:2048}"
+    config = load_config([*keys.split(), widths])
+    assert (config.grad_accum, config.model.config["num_hidden_layers"]) == (2048, 126)
 
 
 MINE = "# Größer\ndefaults: [llama, _self_]\nbatch_size: 3\nconfig:\n  hidden_size: 96\n"
