@@ -19,6 +19,7 @@ COMMANDS = {
     "check": "hold results against an expected file",
     "compare": "judge one set of results against another",
     "report": "write an HTML page, Markdown and CSV files",
+    "log": "send stored results to wandb",
     "dashboard": "create the comparison workspace in wandb",
 }
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from distbench.common.console import complain, one_line, print_lines
 from distbench.common.secrets import redact
 from distbench.config.command_line import Parser
+from distbench.config.wandb_settings import check_label, check_variables
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput, first_line
 from distbench.views.dashboard import DEFAULT_AXES, build_workspace, swept_keys, typed_axes
 
@@ -31,6 +32,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str]) -> int:
     options = parse(arguments)
     axes = typed_axes(options.keys) if options.keys else swept_keys(options.results) or DEFAULT_AXES
+    check_label("project", options.project, "--project")
+    check_variables()
 
     if not importlib.util.find_spec("wandb_workspaces"):
         raise BadInput("dashboard needs wandb-workspaces; in the clone, run: pip install '.[dashboard]'")

@@ -53,7 +53,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def main(arguments: Sequence[str]) -> int:
     as_json = parse(arguments).json
-    entries = [describe(load_config([f"model={name}"])) for name in catalogue_names()]
+    entries = [describe(load_config([f"model={name}", "wandb.mode=disabled"])) for name in catalogue_names()]
     if as_json:
         print(json.dumps([asdict(entry) for entry in entries], indent=1))
         return EXIT_GOOD

@@ -16,6 +16,7 @@ from distbench.config.overrides import GROUPS, split_overrides
 from distbench.config.overrides import sweep_values as sweep_values
 from distbench.config.rules import parse_config
 from distbench.config.schema import DEFAULT_STEPS, Config
+from distbench.config.wandb_settings import check_wandb
 from distbench.config.yaml_files import choices, find_file
 from distbench.config.yaml_files import conf_dir as conf_dir
 from distbench.errors import BadInput, first_line, unknown
@@ -47,7 +48,9 @@ def load_config(
         _refuse_missing(own, typed)
         composed = _with_typed(_merged(_with_variants(base, own, typed), own), typed)
         values = _resolved(composed)
-    return parse_config(values)
+    config = parse_config(values)
+    check_wandb(config.wandb)
+    return config
 
 
 def load_group(group: str, name: str, config_dir: str | None = None) -> Values:

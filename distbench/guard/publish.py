@@ -1,11 +1,12 @@
 """The end of every run, good or bad: store it, show it, and only then tell wandb."""
 
+import shlex
 import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from distbench.common.console import complain, plain
-from distbench.errors import EXIT_FAILED, EXIT_GOOD
+from distbench.common.console import complain, guarding_stdout, plain
+from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.store import RESULT_FILE, save_result, without_secrets
 from distbench.views.table import print_result
@@ -18,18 +19,19 @@ def publish(folder: Path, result: Result, quiet: bool = False) -> int:
     """Returns the exit code."""
     home = _store(folder, result)
     if not quiet:
-        with suppress(OSError):  # the terminal may be gone
+        with suppress(OSError, BadInput), guarding_stdout():  # the terminal may be gone
             print_result(without_secrets(result))
             if home:
-                print(plain(f"result    {home / RESULT_FILE}"), flush=True)
+                print(plain(f"result    {home / RESULT_FILE}"))
     if home is None:
         return EXIT_FAILED
     result.wandb = log_to_wandb(home, result.config["wandb"]["mode"], hurry=result.status == "killed")
     if result.wandb:
-        with suppress(OSError):
+        with suppress(OSError, BadInput), guarding_stdout():
             save_result(home, result)
             if not quiet:
-                print(plain(f"wandb     {describe(result.wandb)}"), flush=True)
+                later = f"; to try again: distbench log {shlex.quote(str(home))}"
+                print(plain(f"wandb     {describe(result.wandb)}{later * (result.wandb.mode == 'failed')}"))
     return EXIT_GOOD if home == folder and result.status in GOOD_STATUSES else EXIT_FAILED
 
 

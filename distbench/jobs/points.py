@@ -19,6 +19,7 @@ from distbench.config.compose import load_config
 from distbench.config.grid import whole_number
 from distbench.config.keys import Role, is_among, what_is_measured
 from distbench.config.schema import Config
+from distbench.config.wandb_settings import forget_run_id
 from distbench.errors import BadInput
 from distbench.results.record import GOOD_STATUSES, Failure, Result
 from distbench.results.store import RESULT_FILE, load_result, make_folder, save_result
@@ -61,6 +62,7 @@ class Point:
 
     def named_for_wandb(self, root: Path) -> "Point":
         """Names the wandb run after the point and its group after `root`, unless the user named them."""
+        forget_run_id()
         # The same when a sweep resumes, and another for a folder of the same name elsewhere.
         place = root.resolve()
         group = os.environ.get("WANDB_RUN_GROUP") or f"{place.name[:64]}-{_digest(str(place))[:6]}"

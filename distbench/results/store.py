@@ -5,6 +5,7 @@ import os
 import re
 import tempfile
 import time
+from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from distbench.common.secrets import redact
 from distbench.common.textfile import read_text, writing_to
 from distbench.errors import BadInput
 from distbench.results.owner import is_abandoned
-from distbench.results.record import SCHEMA_VERSION, Failure, Result
+from distbench.results.record import SCHEMA_VERSION, Failure, Result, WandbRun
 
 RESULT_FILE = "result.json"
 MAX_RESULT_CHARACTERS = 256_000_000
@@ -87,6 +88,13 @@ def write_atomically(path: Path, content: str | bytes) -> None:
 
 def save_result(folder: Path, result: Result) -> None:
     write_atomically(folder / RESULT_FILE, json.dumps(as_json(result), indent=1, allow_nan=False) + "\n")
+
+
+def record_wandb_run(path: str | Path, run: WandbRun) -> None:
+    """Changes only that field, since the record may be another release's."""
+    target = Path(os.path.realpath(path))  # a link stays a link
+    stored = json.loads(read_text(target, MAX_RESULT_CHARACTERS)) | redact({"wandb": asdict(run)})
+    write_atomically(target, json.dumps(stored, indent=1) + "\n")
 
 
 def load_result(path: str | Path) -> Result:

@@ -11,7 +11,7 @@ import subprocess
 import sys
 import uuid
 from contextlib import suppress
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -19,9 +19,15 @@ import psutil
 
 from distbench.common.processes import descendants, kill
 from distbench.common.secrets import redact
-from distbench.errors import first_line
+from distbench.config.wandb_settings import (
+    MAX_GROUP_CHARACTERS,
+    MAX_TAG_CHARACTERS,
+    resolve_mode,
+    wandb_variables,
+)
+from distbench.errors import BadInput, first_line
 from distbench.results.record import GOOD_STATUSES, Result, WandbRun
-from distbench.results.store import load_result
+from distbench.results.store import RESULT_FILE, load_result, without_secrets
 from distbench.views import metrics
 
 _INIT_TIMEOUT_S = 6  # the client tries about three times
@@ -31,25 +37,38 @@ _HURRIED_LIMIT_S = 18  # torchrun and SLURM send SIGKILL 30 s after SIGTERM
 _FALLBACK_LIMIT_S = 20
 _OFFLINE_LIMIT_S = _ONLINE_LIMIT_S + _FALLBACK_LIMIT_S
 _REPLY = "distbench-wandb: "
+NOT_LOGGED_IN = "not logged in"
 # The client reads these itself.
-_SENT_VARIABLES = ("WANDB_NAME", "WANDB_NOTES", "WANDB_TAGS", "WANDB_RUN_GROUP")
+_SENT_VARIABLES = ("WANDB_NAME", "WANDB_NOTES", "WANDB_TAGS", "WANDB_RUN_GROUP", "WANDB_JOB_TYPE")
+
+
+@dataclass(frozen=True)
+class Upload:
+    path: str  # of a result.json
+    mode: str  # `auto` is offline without a login, where `online` fails
+    run_id: str
+    project: str | None = None  # these win over the result's own
+    entity: str | None = None
+
+
+def new_run_id() -> str:
+    return os.environ.get("WANDB_RUN_ID") or uuid.uuid4().hex[:12]
 
 
 def log_to_wandb(folder: Path, mode: str, hurry: bool = False) -> WandbRun | None:
     """Logs the result stored in `folder`, offline if the server fails. Never raises."""
-    if mode == "auto":
-        mode = {"offline": "offline", "dryrun": "offline", "disabled": "disabled"}.get(
-            os.environ.get("WANDB_MODE", ""), "auto"
-        )
+    try:
+        mode = resolve_mode(mode)
+    except BadInput as error:
+        return WandbRun("failed", message=str(error))
     if mode == "disabled":
         return None
     # One id for both tries, so that a later `wandb sync` completes a half-sent run and adds no second one.
-    run_id = uuid.uuid4().hex[:12]
-    online_limit_s = _HURRIED_LIMIT_S if hurry else _ONLINE_LIMIT_S
-    run = _in_child(folder, mode, run_id, _OFFLINE_LIMIT_S if mode == "offline" else online_limit_s)
+    upload = Upload(str(folder / RESULT_FILE), "offline" if mode == "offline" else "auto", new_run_id())
+    run = send(upload, _HURRIED_LIMIT_S if hurry and mode != "offline" else None)
     if run.mode != "failed" or mode == "offline":
         return run
-    fallback = _in_child(folder, "offline", run_id, _FALLBACK_LIMIT_S)
+    fallback = send(replace(upload, mode="offline"), _FALLBACK_LIMIT_S)
     fallback.message = fallback.message or f"logging online failed: {run.message}"
     return fallback
 
@@ -63,17 +82,32 @@ def describe(run: WandbRun) -> str:
     return f"offline{reason}; to upload it: wandb sync {shlex.quote(str(run.directory))}"
 
 
-def _in_child(folder: Path, mode: str, run_id: str, limit_s: float) -> WandbRun:
-    # With WANDB_SILENT, looking for a login needs no network.
-    environment = {"WANDB_ERROR_REPORTING": "false", **os.environ, "WANDB_SILENT": "true"}
-    environment.pop("WANDB_MODE", None)
-    labels = {name: environment[name] for name in _SENT_VARIABLES if name in environment}
-    environment |= redact({"wandb": {"tags": labels}})["wandb"]["tags"]  # by the rules of a run's own tags
-    command = [sys.executable, "-m", __name__, str(folder), mode, run_id]
+def _client_environment(upload: Upload) -> dict[str, str]:
+    variables = wandb_variables()
+    labels = {name: variables[name] for name in _SENT_VARIABLES if name in variables}
+    variables |= redact({"wandb": {"tags": labels}})["wandb"]["tags"]  # by the rules of a run's own tags
+    # By default the client stages files in the home folder. A compute node may be unable to write there.
+    staging = Path(upload.path).resolve().parent / "wandb"
+    return {
+        **{name: text for name, text in os.environ.items() if not name.startswith("WANDB_")},
+        "WANDB_ERROR_REPORTING": "false",
+        **variables,
+        "WANDB_RUN_ID": upload.run_id,
+        "WANDB_MODE": "offline" if upload.mode == "offline" else "online",
+        "WANDB_SILENT": "true",  # looking for a login then needs no network
+        "WANDB_DATA_DIR": str(staging / "data"),
+        "WANDB_CACHE_DIR": str(staging / "cache"),
+    }
+
+
+def send(upload: Upload, limit_s: float | None = None) -> WandbRun:
+    """Runs the client in a child process, for at most `limit_s`. Never raises."""
+    limit_s = limit_s or (_OFFLINE_LIMIT_S if upload.mode == "offline" else _ONLINE_LIMIT_S)
+    command = [sys.executable, "-m", __name__, json.dumps(asdict(upload))]
     try:
         child = subprocess.Popen(
             command,
-            env=environment,
+            env=_client_environment(upload),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
@@ -103,22 +137,27 @@ def _end_with_descendants(child: subprocess.Popen[str]) -> None:
         child.wait()
 
 
-def _log(result: Result, folder: Path, asked: str, run_id: str) -> WandbRun:
+def _log(upload: Upload) -> WandbRun:
+    variable_tags = os.environ.pop("WANDB_TAGS", "").split(",")
     import wandb
 
-    logged_in = asked != "offline" and wandb.login(prompt=False, verify=False)
+    logged_in = upload.mode != "offline" and wandb.login(prompt=False, verify=False)
+    if upload.mode == "online" and not logged_in:
+        return WandbRun("failed", message=NOT_LOGGED_IN)
     mode: Literal["online", "offline"] = "online" if logged_in else "offline"
+    result = without_secrets(load_result(upload.path))  # an earlier release removed fewer
     options = result.config["wandb"]
+    # Labels are cut to wandb's limits. They may be from a release that checked none, or may have grown as a
+    # secret was taken out. The id comes from the environment, the only place that counts under an agent.
     run = wandb.init(
         mode=mode,
-        id=run_id,
-        dir=folder.resolve(),
-        project=options["project"] or os.environ.get("WANDB_PROJECT") or "distbench",
-        entity=options["entity"],
-        group=options["group"],
+        dir=Path(upload.path).resolve().parent,
+        project=upload.project or options["project"] or os.environ.get("WANDB_PROJECT") or "distbench",
+        entity=upload.entity or options["entity"],
+        group=options["group"] and options["group"][:MAX_GROUP_CHARACTERS],
         name=options["name"] or os.environ.get("WANDB_NAME") or _default_name(result),
-        tags=options["tags"] or None,
-        job_type=result.config["task"],
+        tags=[tag[:MAX_TAG_CHARACTERS] for tag in options["tags"] or variable_tags if tag] or None,
+        job_type=os.environ.get("WANDB_JOB_TYPE") or result.config["task"],
         config=metrics.run_config(result),
         settings=wandb.Settings(
             init_timeout=_INIT_TIMEOUT_S,
@@ -140,7 +179,7 @@ def _log(result: Result, folder: Path, asked: str, run_id: str) -> WandbRun:
             {"ranks": wandb.Table(columns=list(metrics.RANK_COLUMNS), data=rows)}, step=max(0, len(steps) - 1)
         )
     run.summary.update(metrics.summary(result))
-    reason = "not logged in" if asked != "offline" and not logged_in else None
+    reason = NOT_LOGGED_IN if upload.mode != "offline" and not logged_in else None
     logged = WandbRun(mode, run.id, run.url if logged_in else None, str(Path(run.dir).parent), reason)
     run.finish(exit_code=0 if result.status in GOOD_STATUSES else 1)
     return logged
@@ -153,9 +192,8 @@ def _default_name(result: Result) -> str:
 
 
 if __name__ == "__main__":
-    run_folder = Path(sys.argv[1])
     try:
-        outcome = _log(load_result(run_folder), run_folder, *sys.argv[2:])
+        outcome = _log(Upload(**json.loads(sys.argv[1])))
     except Exception as error:
         outcome = WandbRun("failed", message=redact(first_line(error)))
     print(_REPLY + json.dumps(asdict(outcome)))

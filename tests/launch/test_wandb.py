@@ -3,16 +3,19 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 
 import pytest
 from made_results import make_result, save
+from paths import FIXTURES
 from reporting import sweep_of_many_keys
 from wandb_mock import ENTITY, WandbMock
 
 from distbench.cli import main
 from distbench.results import load_result
+from distbench.results.record import WandbRun
 from distbench.results.setups import flatten
 from distbench.views.dashboard import DEFAULT_AXES
 
@@ -43,12 +46,14 @@ def python(server, tmp_path):
 
 @pytest.fixture(scope="module")
 def real_run(server, tmp_path_factory):
-    """One real benchmark, and what the server received of it."""
+    """One real benchmark as an agent starts it, with no home to write to, and what the server received."""
     folder = tmp_path_factory.mktemp("real") / "run"
-    keys = "model=toy size=tiny device=cpu compile=eager steps=3 wandb.mode=offline wandb.project=upgrade"
+    keys = "model=toy size=tiny device=cpu compile=eager --steps=3 wandb.mode=offline wandb.project=upgrade"
     command = [sys.executable, "-m", "distbench", *keys.split(), f"output_dir={folder}"]
     environment = os.environ | server.environment
-    subprocess.run(command, env=environment, check=True)
+    variables = {"WANDB_RUN_ID": "chosen-id", "WANDB_JOB_TYPE": "nightly", "WANDB_TAGS": "a,b"}
+    unwritable = dict.fromkeys(("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_DIR"), "/dev/null/wandb")
+    subprocess.run(command, env=environment | variables | unwritable, check=True)
     result = load_result(folder)
     assert result.wandb.mode == "offline"
     assert result.wandb.id not in server.runs
@@ -61,7 +66,9 @@ def real_run(server, tmp_path_factory):
 def test_sync_uploads_the_figures_of_an_offline_run(real_run):
     result, run = real_run
     assert (run.project, run.exit_code) == ("upgrade", 0)
-    assert run.config["model"]["name"] == "toy"
+    assert (result.wandb.id, run.job_type, run.tags) == ("chosen-id", "nightly", ["a", "b"])
+    assert (run.config["model"]["name"], run.config["steps"]) == ("toy", 3)
+    assert run.summary["ranks"]["nrows"] == 2  # the table, which has to be staged
     assert run.summary["status"] == "pass"
     assert run.summary["speedup"] == pytest.approx(result.speedup)
     assert run.summary["compiled/peak_memory_bytes"] == result.compiled.peak_memory_bytes
@@ -104,6 +111,41 @@ def test_a_login_logs_online_and_a_failed_run_is_marked_failed(server, python, t
     else:
         assert run.summary["error/message"] == "RuntimeError: it broke"
         assert "speedup" not in run.summary
+
+
+LOG_LATER = """
+import sys
+from distbench import cli
+from distbench.views import tracking
+tracking._ONLINE_LIMIT_S = 300
+sys.exit(cli.main(["log", *sys.argv[1:]]))
+"""
+
+
+def test_stored_results_are_logged_later_and_only_once(server, python, tmp_path):
+    lost = make_result(keys={"wandb.project": "team/bench", "wandb.tags": ["t" * 65]})
+    lost.wandb = WandbRun("offline", "half-sent")
+    save(tmp_path / "out", lost)
+    older = tmp_path / "out" / "older" / "result.json"
+    older.parent.mkdir()
+    shutil.copy(FIXTURES / "result_v1.json", older)
+    before = json.loads(older.read_text())
+
+    anonymous = python("-c", LOG_LATER, "out/older", WANDB_API_KEY="")
+    assert (anonymous.returncode, "there is no login" in anonymous.stderr) == (2, True)
+    done = python("-c", LOG_LATER, "out", "--project", "later", WANDB_RUN_ID="would-be-shared")
+    assert done.returncode == 0, done.stdout + done.stderr
+    after = json.loads(older.read_text())
+    assert after | {"wandb": None} == before | {"wandb": None}
+    assert (after["wandb"]["mode"], after["wandb"]["url"] in done.stdout) == ("online", True)
+    assert server.runs[after["wandb"]["id"]].summary["speedup"] == pytest.approx(before["speedup"])
+    run = server.runs["half-sent"]
+    assert (run.project, run.tags, run.summary["compiled/tokens_per_s"]) == ("later", ["t" * 64], 12800)
+    assert "would-be-shared" not in server.runs
+
+    known = set(server.runs)
+    assert python("-c", LOG_LATER, "out").stdout.count("logged already") == 2
+    assert set(server.runs) == known
 
 
 def keys_of(panel):

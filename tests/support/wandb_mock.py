@@ -16,6 +16,9 @@ API_KEY = "0123456789" * 4
 class Run:
     project: str | None = None
     name: str | None = None
+    job_type: str | None = None
+    sweep: str | None = None
+    tags: list = field(default_factory=list)
     config: dict = field(default_factory=dict)
     summary: dict = field(default_factory=dict)
     history: list = field(default_factory=list)
@@ -71,6 +74,9 @@ class WandbMock(ThreadingHTTPServer):
         run = self.runs[name]
         run.project = variables.get("project") or run.project
         run.name = variables.get("displayName") or run.name
+        run.job_type = variables.get("jobType") or run.job_type
+        run.sweep = variables.get("sweep") or run.sweep
+        run.tags = variables.get("tags") or run.tags
         if variables.get("config"):
             run.config = {key: entry["value"] for key, entry in json.loads(variables["config"]).items()}
         project = {"id": "project", "name": run.project, "entity": {"id": "entity", "name": ENTITY}}

@@ -21,6 +21,7 @@ LINES = {
     "check": "absent --expected new.csv --update",
     "compare": "absent too --across model --noise 2",
     "report": "absent --out out",
+    "log": "absent --project mine --again",
     "dashboard": "absent --project mine",
 }
 
