@@ -9,14 +9,14 @@ from distbench.accuracy.check import Check, check_against_reference, check_timed
 from distbench.accuracy.reference import switch_off_dropout
 from distbench.compile.compiler import compiling
 from distbench.config.schema import Config
-from distbench.measure import flops, idle, memory, profile, quality, timing
+from distbench.measure import flops, idle, memory, peak, profile, quality, remarks, timing
 from distbench.measure.steps import Harness, Stepper
 from distbench.models.weights import seed_everything
 from distbench.recipe.apply import tuned_process
 from distbench.results.progress import Run
-from distbench.runtime import attempts, environment, resources
+from distbench.runtime import attempts, environment, precision, resources
 from distbench.runtime.ranks import Ranks
-from distbench.workload import digests, prepare, tasks
+from distbench.workload import auto_batch, digests, prepare, tasks
 from distbench.workload.workload import Workload
 
 
@@ -24,12 +24,9 @@ def benchmark(config: Config, ranks: Ranks, run: Run) -> None:
     """Fills run.result on every rank. The caller turns what this raises into a status."""
     result = run.result
     result.environment |= environment.describe_environment(ranks)
-    run.phase(f"loading {config.model.name}", on_error="model_fail_to_load")
-    workload = prepare.prepare(config, ranks)
+    precision.switch_off_tf32()
+    workload = _prepare(config, ranks, run)
     config = workload.config
-    result.config = asdict(config) | {"output_dir": str(run.folder)}
-    result.model, result.notes, result.levers = workload.facts, [*workload.notes], [*workload.recipe.levers]
-    result.digests = digests.find_digests(config) if ranks.rank == 0 else {}  # only its record is stored
 
     with compiling(config.compile, len(workload.layout.blocks), config.model.eager_random) as compiler:
         try:
@@ -40,6 +37,24 @@ def benchmark(config: Config, ranks: Ranks, run: Run) -> None:
             run.phase(run.phase_name, on_error=result.accuracy.status if result.accuracy else "unchecked")
             raise
     result.status = check.accuracy.status
+
+
+def _prepare(config: Config, ranks: Ranks, run: Run) -> Workload:
+    result, loading, notes = run.result, f"loading {config.model.name}", list[str]()
+    run.phase(loading, on_error="model_fail_to_load")
+    config = prepare.pin_revision(config, ranks)
+    if config.batch_size == "auto":
+        run.phase("planning the batch size", on_error="model_fail_to_load")
+        config, notes = auto_batch.plan_batch(config, ranks)
+        result.chosen = ["batch_size"]
+        run.phase(loading, on_error="model_fail_to_load")
+    workload = prepare.prepare(config, ranks)
+    config = workload.config
+    result.config = asdict(config) | {"output_dir": str(run.folder)}
+    result.model, result.levers = workload.facts, [*workload.recipe.levers]
+    result.notes = [*notes, *workload.notes]
+    result.digests = digests.find_digests(config) if ranks.rank == 0 else {}  # only its record is stored
+    return workload
 
 
 def _use_timed_model(workload: Workload, harness: Harness, run: Run) -> Check:
@@ -69,6 +84,8 @@ def _measure(model: nn.Module, workload: Workload, harness: Harness, run: Run) -
     unread = idle.find_idle(model, workload, partial(stepper.warm_up, "eager", config.warmup))
     result.model.idle_parameters, result.model.idle_modules = unread.parameters, unread.modules
     result.notes += unread.notes
+    if workload.device.type == "cuda":  # only now, since the model's code may change them
+        result.environment["tf32"] = precision.tf32_flags()
     result.sharding_ratio = memory.sharding_ratio(stepper.task)
     # Before the memory probe, since DDP rebuilds its buckets in its second step.
     counts = {length: flops.count_step(stepper, length) for length in config.lengths} if timed else {}
@@ -86,9 +103,10 @@ def _measure(model: nn.Module, workload: Workload, harness: Harness, run: Run) -
 def _time(stepper: Stepper, counts: dict[int, flops.StepCount], run: Run) -> None:
     config, result, steps = stepper.workload.config, run.result, list[dict[str, timing.TimedStep]]()
     result.compression_ratio = memory.compression_ratio(result.eager, result.compiled)
-    run.phase(f"timing {config.steps} steps an arm")
-    result.peak = flops.find_peak(stepper.ranks, stepper.workload.precision.products)
-    result.seq_lens = config.lengths
+    seconds = timing.least_seconds(config)
+    run.phase(f"timing {config.steps} steps an arm" + (f", and at least {seconds:g} s" if seconds else ""))
+    result.peak = peak.find_peak(stepper.ranks, stepper.workload.precision.products, config.peak_tflops)
+    result.seq_lens, result.attention_kernels = config.lengths, counts[config.seq_len].attention_kernels
     result.notes += counts[config.seq_len].notes
 
     def summarise() -> None:  # it outlives the model, so it must not hold the stepper
@@ -100,7 +118,9 @@ def _time(stepper: Stepper, counts: dict[int, flops.StepCount], run: Run) -> Non
     for step in timing.time_steps(stepper, {length: count.flops for length, count in counts.items()}):
         steps.append(step)
     summarise()
-    result.notes += timing.notes_on(steps)
+    if result.compile and stepper.uses_cuda_graphs:
+        result.compile.cuda_graphs = timing.count_cuda_graphs(stepper, steps)
+    result.notes += remarks.notes_on(steps, stepper, result)
     result.speedup, result.speedup_ci = timing.compare_times(result.arms())
     if config.profile:
         run.phase("profiling")

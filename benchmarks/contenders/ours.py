@@ -7,7 +7,8 @@ from serve import serve
 
 from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
-from distbench.measure.flops import count_step, find_peak
+from distbench.measure.flops import count_step
+from distbench.measure.peak import find_peak
 from distbench.recipe.apply import tuned_process
 from distbench.runtime.ranks import join
 

@@ -1,4 +1,5 @@
 # NVIDIA A100 SXM 80 GB, in nodes like the DGX A100: NVLink 3, and 200 Gb/s of network a GPU.
+matches: A100
 memory: 80GiB
 half_tflops: 312
 fp32_tflops: 19.5

@@ -1,4 +1,5 @@
 # NVIDIA B200, in nodes like the DGX B200: NVLink 5, and 400 Gb/s of network a GPU.
+matches: B200
 memory: 180GiB
 half_tflops: 2250
 fp32_tflops: 75

@@ -1,4 +1,5 @@
 # NVIDIA H100 SXM 80 GB, in nodes like the DGX H100: NVLink 4, and 400 Gb/s of network a GPU.
+matches: H100 (80GB HBM3|SXM\d?)|H100$
 memory: 80GiB
 half_tflops: 989
 fp32_tflops: 67

@@ -1,4 +1,5 @@
 # NVIDIA H200 SXM, in nodes like the DGX H200: NVLink 4, and 400 Gb/s of network a GPU.
+matches: H200
 memory: 141GiB
 half_tflops: 989
 fp32_tflops: 67

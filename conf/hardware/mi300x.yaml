@@ -1,4 +1,5 @@
 # AMD Instinct MI300X, eight to a node: seven Infinity Fabric links, and 400 Gb/s of network a GPU.
+matches: MI300X
 memory: 192GiB
 half_tflops: 1300
 fp32_tflops: 163.4

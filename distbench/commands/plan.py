@@ -34,11 +34,11 @@ def parse(arguments: Sequence[str]) -> tuple[Request, bool]:
 def main(arguments: Sequence[str]) -> int:
     request, as_json = parse(arguments)
     request.files.add_to_path()
-    from distbench.plan.estimate import make_plan  # only now, so that a mistyped key is refused at once
+    from distbench.plan.batch_size import plan_as_asked  # only now, so that bad keys are refused at once
 
     world_size = request.world_size or 1
     with redirect_stdout(sys.stderr):  # a model's prints must not mix with the JSON
-        plan = make_plan(request.config, request.find_hardware(world_size), world_size)
+        plan = plan_as_asked(request.config, request.find_hardware(world_size), world_size)
     if as_json:
         print(json.dumps(redact(asdict(plan)), indent=1))
     else:

@@ -1,4 +1,4 @@
-"""Compiles modules in place and counts what really runs. All private APIs of dynamo and inductor are here."""
+"""Compiles modules in place and counts what really runs. Most private APIs of the compiler are here."""
 
 import importlib
 import os
@@ -20,6 +20,7 @@ from torch import nn
 from torch._dynamo.exc import FailOnRecompileLimitHit
 from torch._dynamo.utils import counters, graph_break_reasons, guard_failures
 
+from distbench.compile.cuda_graphs import GraphCounts, counting
 from distbench.compile.export import Program, check_exporter, export
 from distbench.compile.flatten import flatten
 from distbench.compile.router_logits import collects_router_logits, with_plain_collector
@@ -62,8 +63,12 @@ def _load_xla(device: torch.device) -> None:
     warnings.filterwarnings("ignore", message="Found tensor with shape .* on cpu")
 
 
+def asks_for_cuda_graphs(settings: CompileConfig) -> bool:
+    return settings.mode in _CUDA_GRAPH_MODES or settings.name == "cudagraphs"
+
+
 def uses_cuda_graphs(settings: CompileConfig, device: torch.device) -> bool:
-    return device.type == "cuda" and (settings.mode in _CUDA_GRAPH_MODES or settings.name == "cudagraphs")
+    return device.type == "cuda" and asks_for_cuda_graphs(settings)
 
 
 def resolve_settings(settings: CompileConfig, generates: bool, device: torch.device) -> CompileConfig:
@@ -95,6 +100,7 @@ class Compiler:
     fell_back: set[str] = field(default_factory=set)  # modules that ran no graph in a compiled arm
     ragged: bool = False  # batches of one seq_len have differed in shape
     checkpoint_file: str | None = None  # where the frames begin that dynamo compiles whole or not at all
+    cuda_graphs: GraphCounts = field(default_factory=GraphCounts)
     _programs: dict[tuple[str, int], list[Program]] = field(default_factory=dict)
 
     def apply(self, module: nn.Module, blocks: list[str], generates: bool = False) -> None:
@@ -285,7 +291,10 @@ def compiling(settings: CompileConfig, blocks: int, eager_random: bool = False) 
         if settings.name == "inductor":
             stack.enter_context(_cache_folders(cold=settings.cache == "cold"))
         stack.callback(torch.compiler.reset)
-        yield Compiler(settings)
+        compiler = Compiler(settings)
+        if asks_for_cuda_graphs(settings):
+            stack.enter_context(counting(compiler.cuda_graphs))
+        yield compiler
 
 
 @contextmanager

@@ -1,13 +1,15 @@
-"""The hardware that a plan is made for. Rates are a device's, one way, in decimal units."""
+"""The hardware that plans are made for, and MFU rests on. Rates are a device's, one way, in decimal units."""
 
+import re
 from dataclasses import dataclass, fields
 from typing import Annotated, Any, Literal
 
+import yaml
 from pydantic import Field, TypeAdapter, ValidationError
 
 from distbench.common.units import parse_size
 from distbench.config.command_line import Settings
-from distbench.config.compose import load_group
+from distbench.config.compose import conf_dir, load_group
 from distbench.config.schema import Count, Schema, explain
 from distbench.errors import unknown
 
@@ -19,6 +21,7 @@ Share = Annotated[float, Field(gt=0, le=1)]
 class Hardware(Schema):
     name: str
     memory: str
+    matches: str | None = None  # a regular expression for whole words of the name that the driver gives
     # Without these, a plan has no time.
     half_tflops: Rate | None = None
     fp32_tflops: Rate | None = None
@@ -64,3 +67,16 @@ def parse_hardware(values: dict[str, Any]) -> Hardware:
         raise explain(error, "hardware.") from None
     parse_size(hardware.memory)
     return hardware
+
+
+def data_sheet(device_name: str) -> dict[str, Any]:
+    """The values of the built-in file for a GPU of that name. Empty if there is none."""
+    if "MIG" in device_name.split():  # a slice of the card
+        return {}
+    found = []
+    for path in sorted((conf_dir() / "hardware").glob("*.yaml")):
+        values = yaml.safe_load(path.read_text(encoding="utf-8"))
+        # Whole words, since H20 and B200 are parts of other names. The longest wins, as H200 NVL over H200.
+        if match := re.search(rf"\b({values['matches']})\b", re.sub("[-_]", " ", device_name)):
+            found.append((len(match[0]), values))
+    return max(found, key=lambda entry: entry[0])[1] if found else {}

@@ -21,7 +21,7 @@ class Role(Flag):
     SEARCHED = auto()  # by `tune`
     WORKLOAD = auto()  # a token of one workload is not a token of another; other keys are ways to do the work
     ARCHITECTURE = auto()  # decides which parameters the model has
-    LEVERS = auto()  # decides which levers act, as the architecture and the keys resolved late also do
+    LEVERS = auto()  # decides which levers act, as the architecture, precision, device and ranks also do
     SAME_LOSS = auto()  # changes how a step is computed or checked, and neither its batch nor its weights
     STEP_SIZE = auto()  # changes the number of sequences in a step
     STEP_LENGTH = auto()  # changes their length
@@ -67,7 +67,7 @@ KEYS = {
     "compile.dynamic": Key(Role.WORKLOAD | Role.STEP_LENGTH),
     "precision": Key(Role.RESOLVED_LATE | Role.SAME_LOSS | Role.LABEL | Role.SHOWN | Role.MATRIX | Role.AXIS),
     "device": Key(Role.RESOLVED_LATE | Role.SHOWN),
-    "batch_size": Key(Role.STEP_SIZE | Role.SEARCHED | Role.AXIS),
+    "batch_size": Key(Role.RESOLVED_LATE | Role.STEP_SIZE | Role.SEARCHED | Role.AXIS),
     "grad_accum": Key(Role.STEP_SIZE),
     "generate.num_return_sequences": Key(Role.STEP_SIZE),
     "generate.max_new_tokens": Key(Role.STEP_LENGTH),

@@ -164,6 +164,11 @@ class Batches:
 
         return _KINDS[str(self.kind)][0](Draw(self.model, rows, length, generator, tokens, self.mask_token))
 
+    def tokens_read(self, config: Config) -> int:
+        """How much of a text one step of all ranks takes."""
+        row = config.seq_len * (2 if self.kind == "seq2seq_lm" else 1)
+        return row * config.rows * config.grad_accum * self.dp_size
+
     def count_tokens(self, batch: Batch, length: int) -> int | None:
         """None if a custom batch has no dimension of that length, so that nothing can be called a token."""
         if not self.custom:
@@ -256,8 +261,7 @@ def _load_corpus(batches: Batches, config: Config) -> None:
         def encode(text: str) -> list[int]:
             return list(text.encode())
 
-    row = config.seq_len * (2 if batches.kind == "seq2seq_lm" else 1)
-    a_step = row * config.rows * config.grad_accum * batches.dp_size
+    a_step = batches.tokens_read(config)
     wanted = a_step * (config.steps + len(config.arms) * (config.warmup + _UNTIMED_STEPS))
     corpus = read_tokens(Path(config.data).expanduser(), encode, min(wanted, MAX_TOKENS))
     batches.notes += corpus_notes(Path(config.data).expanduser())

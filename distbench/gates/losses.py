@@ -45,10 +45,13 @@ def _departures(base: Setup, new: Setup) -> Iterator[Finding]:
     redrawn = not new.settings.get("model.pretrained") and bool(
         _outlier(starts, new.values(_start), _TIMED_MARGIN, scale)
     )
+    # min_seconds gives a faster launch more steps, so only those that all have are compared.
+    counts = {len(result.eager.losses) for result in (*base.good, *new.good) if result.eager}
     figures: list[tuple[str, Read, float]] = [
-        *((f"{arm} loss", partial(_end, arm), _TIMED_MARGIN) for arm in ARMS),
-        ("last loss", lambda result: result.quality.last_loss, _LAST_MARGIN),
+        (f"{arm} loss", partial(_end, arm, min(counts, default=0)), _TIMED_MARGIN) for arm in ARMS
     ]
+    if len(counts) <= 1 or base.settings.get("task") != "train":
+        figures.append(("last loss", lambda result: result.quality.last_loss, _LAST_MARGIN))
     for figure, read, margin in figures:
         before, after = base.values(read), new.values(read)
         if before and not after:
@@ -85,6 +88,6 @@ def _start(result: Result) -> float | None:
     return next(iter(timed_losses(result.eager)), None)
 
 
-def _end(arm: str, result: Result) -> float | None:
-    losses = timed_losses(getattr(result, arm))
+def _end(arm: str, steps: int, result: Result) -> float | None:
+    losses = timed_losses(getattr(result, arm))[:steps]
     return fmean(last_third(losses)) if losses else None

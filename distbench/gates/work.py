@@ -11,11 +11,12 @@ from distbench.config.keys import Role, is_among, short_key
 from distbench.config.schema import Config
 from distbench.gates.findings import NOT_COMPARABLE, Finding
 from distbench.results.record import Result
-from distbench.results.setups import ABSENT, Facts, Setup, flatten
+from distbench.results.setups import ABSENT, RANK_COUNTS, Facts, Setup, flatten
 
 HARDWARE = ("devices", "threads")
 _COUNTS = ("parameters", "trainable_parameters", "idle_parameters")
 _ARCHITECTURE = (*Role.ARCHITECTURE.keys, "digests.model_source", "digests.hub_config")
+_PLATFORM = ("precision", "device", *RANK_COUNTS)
 # What a run finds and nobody sets: what it is called, and the keys that it follows from.
 FOUND = {
     "digests.data": ("the text of the data file", ("data",)),
@@ -28,7 +29,7 @@ FOUND = {
     "model.parameters": ("the number of parameters", _ARCHITECTURE),
     "model.trainable_parameters": ("the number of trainable parameters", _ARCHITECTURE),
     "model.idle_parameters": ("the number of parameters that never run", (*_ARCHITECTURE, "task")),
-    "levers": ("the levers that act", (*_ARCHITECTURE, *Role.RESOLVED_LATE.keys, *Role.LEVERS.keys)),
+    "levers": ("the levers that act", (*_ARCHITECTURE, *_PLATFORM, *Role.LEVERS.keys)),
     "loss": ("the loss", ()),
 }
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distbench.measure.experts import DenseExperts
-from distbench.measure.products import Product, name_of, op_flops
+from distbench.measure.products import Product, attention_kernel, name_of, op_flops
 from distbench.measure.windows import Windows
 from distbench.runtime.nested import tensors_in
 
@@ -23,6 +23,7 @@ class OpCounter(TorchDispatchMode):
     def __init__(self, model: nn.Module | None = None) -> None:
         super().__init__()
         self.collective_bytes: Counter[str] = Counter()
+        self.attention_kernels: set[str] = set()
         self.experts, self.windows = DenseExperts(model), Windows()
         self._products: list[Product] = []
         self._unlabelled: tuple[Product, Tensor] | None = None
@@ -68,6 +69,8 @@ class OpCounter(TorchDispatchMode):
                 of_forward = node.metadata.get(Product) if node else None
                 (of_forward or self._new_product()).flops += flops
             return output
+        if kernel := attention_kernel(func):
+            self.attention_kernels.add(kernel)
         product = None
         if flops:
             product = self._new_product()

@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from distbench.compile.compiler import uses_cuda_graphs
 from distbench.config.schema import FOREIGN
 from distbench.measure.profile import quiet_profiler
 from distbench.measure.steps import Stepper
@@ -29,7 +28,6 @@ _NEGLIGIBLE_SHARE = 0.002
 class Peaks:
     peak: int | None
     reserved: int | None = None
-    retries: int | None = None
 
 
 def measure_memory(stepper: Stepper, name: str) -> Arm:
@@ -47,21 +45,16 @@ def measure_memory(stepper: Stepper, name: str) -> Arm:
     elif device.type == "cpu":
         usage = Peaks(_cpu_peak(step, stepper))
     else:
-        usage = _accelerator_usage(
-            step, name == "compiled" and uses_cuda_graphs(stepper.compiler.settings, device)
-        )
+        usage = _accelerator_usage(step, name == "compiled" and stepper.uses_cuda_graphs)
     by_rank = stepper.ranks.gather((usage, stepper.task.state_bytes()))
     worst, state = max(by_rank, key=lambda entry: entry[0].peak or 0)
     arm = Arm(peak_memory_bytes=worst.peak)
     arm.ranks = [
-        RankFigures(
-            rank, peak_memory_bytes=own.peak, reserved_memory_bytes=own.reserved, alloc_retries=own.retries
-        )
+        RankFigures(rank, peak_memory_bytes=own.peak, reserved_memory_bytes=own.reserved)
         for rank, (own, _) in enumerate(by_rank)
     ]
     if worst.reserved is not None:
         arm.reserved_memory_bytes = max(usage.reserved or 0 for usage, _ in by_rank)
-        arm.alloc_retries = max(usage.retries or 0 for usage, _ in by_rank)
     if worst.peak is not None and not stepper.workload.strategy.settings.cpu_offload:
         arm.memory_breakdown = {**state, "other": max(0, worst.peak - sum(state.values()))}
     return arm
@@ -145,7 +138,6 @@ def allocations(run: Callable[[], object]) -> tuple[int, int]:
 def _accelerator_usage(step: Callable[[], None], cuda_graphs: bool) -> Peaks:
     torch.accelerator.empty_cache()  # or `reserved` would count what the other arm left behind
     torch.accelerator.reset_peak_memory_stats()
-    retries = torch.accelerator.memory_stats().get("num_alloc_retries", 0)
     step()
     torch.accelerator.synchronize()
     peak = torch.accelerator.max_memory_allocated()
@@ -153,5 +145,4 @@ def _accelerator_usage(step: Callable[[], None], cuda_graphs: bool) -> Peaks:
         # A replayed graph works inside its private pool without asking the allocator.
         pools = [s for s in torch.cuda.memory_snapshot() if tuple(s["segment_pool_id"]) != (0, 0)]
         peak += sum(segment["total_size"] - segment["allocated_size"] for segment in pools)
-    retries = torch.accelerator.memory_stats().get("num_alloc_retries", 0) - retries
-    return Peaks(peak, torch.accelerator.max_memory_reserved(), retries)
+    return Peaks(peak, torch.accelerator.max_memory_reserved())

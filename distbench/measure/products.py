@@ -35,6 +35,13 @@ def is_attention(func: Any) -> bool:
     return name_of(func).startswith("_scaled_dot_product")
 
 
+def attention_kernel(func: Any) -> str | None:
+    """Which back end of scaled_dot_product_attention the operator belongs to, in torch's own words."""
+    if name_of(func) == "_safe_softmax":  # all that tells the math back end from other products
+        return "math"
+    return name_of(func).removeprefix("_scaled_dot_product_").split("_")[0] if is_attention(func) else None
+
+
 def factors(func: Any, args: Any) -> tuple[Tensor, ...]:
     """The two sides of a plain or batched matrix product, and nothing for any other operator."""
     first = _FIRST_FACTOR.get(name_of(func).removesuffix("_"))

@@ -14,11 +14,12 @@ from distbench.results.progress import Progress
 from distbench.runtime.attempts import T, attempt
 from distbench.runtime.nested import tensors_in
 from distbench.runtime.ranks import Ranks
-from distbench.runtime.resources import release_memory
+from distbench.runtime.resources import alloc_retries, release_memory
 from distbench.workload.tasks.task import Task, Work
 
 _MOST_EXTRA_WARMUPS = 3  # for guards that settle late; a model that needs more recompiles for ever
 _MOST_SCALE_HALVINGS = 24
+_MOST_CAPTURING_ROUNDS = 10  # in warm-up; the timing waits for CUDA graphs again
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,10 @@ class Sample:
     new_graphs: int
     skipped: bool  # the loss scaler dropped the update
     work: Work
-    why_recompiled: str | None = None
+    why_recompiled: str | None
+    alloc_retries: int | None
+    captures: int  # of CUDA graphs
+    replays: int
 
 
 class Stepper:
@@ -62,6 +66,10 @@ class Stepper:
         self.drawn = 0  # steps whose batches have been made
         self._first = True
         self._shapes: dict[int | None, list[object]] = {}  # of the first batch of each length
+
+    @property
+    def uses_cuda_graphs(self) -> bool:
+        return uses_cuda_graphs(self.compiler.settings, self.ranks.device)
 
     def next_batches(self, length: int | None = None) -> list[Batch]:
         self.drawn += 1
@@ -75,7 +83,8 @@ class Stepper:
     ) -> list[Sample]:
         """Runs one step, and returns every rank's sample."""
         compiler, scale = self.compiler, self.task.loss_scale()
-        calls, graphs = compiler.calls, compiler.graphs
+        calls, graphs, retries = compiler.calls, compiler.graphs, alloc_retries(self.ranks.device)
+        captures, replays = compiler.cuda_graphs.captures, compiler.cuda_graphs.replays
         with self.harness.arm(arm), watch or nullcontext():
             gc.disable()
             try:
@@ -95,6 +104,9 @@ class Stepper:
             skipped=self.task.loss_scale() < scale,
             work=self.task.work(batches, length),
             why_recompiled=compiler.why_recompiled() if compiler.graphs > graphs else None,
+            alloc_retries=None if retries is None else (alloc_retries(self.ranks.device) or 0) - retries,
+            captures=compiler.cuda_graphs.captures - captures,
+            replays=compiler.cuda_graphs.replays - replays,
         )
         return self.ranks.gather(sample)
 
@@ -109,10 +121,12 @@ class Stepper:
             raise InvalidRun(
                 "gradients are not finite in fp16 at any loss scale, so no update would be timed"
             )
-        # CUDA graphs are recorded on the second run and replayed from the third.
-        least = max(steps, 3 if uses_cuda_graphs(self.compiler.settings, self.ranks.device) else 1)
-        most = len(rounds) + least + _MOST_EXTRA_WARMUPS
-        while len(rounds) < least or (_compiled_anew(rounds[-1]) and len(rounds) < most):
+        most = len(rounds) + max(steps, 1) + _MOST_EXTRA_WARMUPS
+        while len(rounds) < steps or (_compiled_anew(rounds[-1]) and len(rounds) < most):
+            rounds.append(self._round(arm))
+        for _ in range(_MOST_CAPTURING_ROUNDS):
+            if not any(sample.captures for samples in rounds[-1] for sample in samples):
+                break
             rounds.append(self._round(arm))
         if _compiled_anew(rounds[-1]):
             samples = [sample for step in rounds[-1] for sample in step]

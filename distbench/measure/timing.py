@@ -1,19 +1,25 @@
 """Times the arms in alternation, and turns the samples into throughput."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 import numpy as np
 
+from distbench.config.schema import MAX_STEPS, Config
 from distbench.errors import InvalidRun
 from distbench.measure.steps import Sample, Stepper, why_recompiled
-from distbench.results.record import Arm, Peak
+from distbench.results.record import Arm, CudaGraphs, Peak
 from distbench.results.stats import speedup_interval
 from distbench.workload.tasks.task import total
 
 _PERCENTILES = (50, 90, 99)
+GPU_SECONDS = 2.0  # for each arm, since a few short steps show little but jitter and the clock ramping up
+_QUIET_CYCLES = 2
+MOST_SETTLING_PAIRS = 60
+_FEWER_RECORDINGS = "use compile.mode=default or max-autotune-no-cudagraphs"
 
 
 @dataclass(frozen=True)
@@ -29,23 +35,72 @@ class TimedStep:
     num_sequences: int
     flops: int | None
     token_ms: list[list[float]]  # each rank's, if the step generated tokens
+    retries_by_rank: list[int | None]
+    captures: int  # of CUDA graphs
+    replays: int
+
+
+def least_seconds(config: Config) -> float:
+    if config.min_seconds is None:
+        return GPU_SECONDS if config.device != "cpu" else 0
+    return config.min_seconds
 
 
 def time_steps(stepper: Stepper, flops_by_length: dict[int, int | None]) -> Iterator[dict[str, TimedStep]]:
     """Yields each step of all arms as soon as it is timed, so that a run that dies keeps those it has."""
-    config = stepper.workload.config
-    for step in range(config.steps):
-        length = config.lengths[step % len(config.lengths)]
-        batches = stepper.next_batches(length)
-        # The order flips each time, so neither arm always follows the other.
-        order = config.arms if step % 2 == 0 else config.arms[::-1]
-        samples = {arm: stepper.time(arm, batches, length) for arm in order}
+    config, ms = stepper.workload.config, defaultdict[str, float](float)
+    if stepper.uses_cuda_graphs:
+        _settle(stepper)
+    step, planned = 0, config.steps
+    while step < planned:
+        length, samples = _pair(stepper, step)
         timed = {arm: _over_ranks(samples[arm], flops_by_length[length]) for arm in config.arms}
         yield timed
         if "compiled" in timed and (graphs := timed["compiled"].new_graphs):
             cause = why_recompiled(samples["compiled"])
             raise InvalidRun(f"{graphs} graph(s) were compiled inside a timed step; {cause}")
-        stepper.harness.progress.count(step + 1, config.steps)
+        if "compiled" in timed and (graphs := timed["compiled"].captures):
+            raise InvalidRun(
+                f"{graphs} CUDA graph(s) were recorded inside a timed step, since addresses moved; "
+                f"raise warmup, or {_FEWER_RECORDINGS}"
+            )
+        step += 1
+        for arm, each in timed.items():
+            ms[arm] += max(each.ms_by_rank)
+        # All ranks have the same samples, so they agree on going on.
+        if step == planned and min(ms.values()) < 1000 * least_seconds(config):
+            planned = min(MAX_STEPS, step + _cycle(config) - step % _cycle(config))
+        stepper.harness.progress.count(step, planned)
+
+
+def _cycle(config: Config) -> int:
+    """The pairs after which each length has been run in each order."""
+    return math.lcm(2, len(config.lengths))
+
+
+def _pair(stepper: Stepper, step: int) -> tuple[int, dict[str, list[Sample]]]:
+    """Runs one step of each arm on one batch. Returns its length, and the samples."""
+    config = stepper.workload.config
+    length = config.lengths[step % len(config.lengths)]
+    batches = stepper.next_batches(length)
+    # The order flips each time, so neither arm always follows the other.
+    order = config.arms if step % 2 == 0 else config.arms[::-1]
+    return length, {arm: stepper.time(arm, batches, length) for arm in order}
+
+
+def _settle(stepper: Stepper) -> None:
+    """Runs untimed pairs until no CUDA graph is recorded any more. Alternating moves addresses anew."""
+    config, quiet = stepper.workload.config, 0
+    for step in range(MOST_SETTLING_PAIRS + config.warmup):
+        captured = any(sample.captures for sample in _pair(stepper, step)[1]["compiled"])
+        quiet = 0 if captured else quiet + 1
+        settled = quiet >= max(_QUIET_CYCLES * _cycle(config), config.warmup)
+        if settled and (step + 1) % _cycle(config) == 0:  # the timed pairs then go on in the same pattern
+            return
+    raise InvalidRun(
+        f"CUDA graphs were still being recorded after {step + 1} untimed steps, since addresses keep "
+        f"moving; {_FEWER_RECORDINGS}"
+    )
 
 
 def _over_ranks(samples: list[Sample], flops: int | None) -> TimedStep:
@@ -61,6 +116,9 @@ def _over_ranks(samples: list[Sample], flops: int | None) -> TimedStep:
         num_sequences=sum(own.num_sequences for own in work),
         flops=flops if all(own.complete for own in work) else None,  # they were counted on a complete step
         token_ms=[own.token_ms for own in work if own.token_ms],
+        retries_by_rank=[sample.alloc_retries for sample in samples],
+        captures=max(sample.captures for sample in samples),
+        replays=min(sample.replays for sample in samples),
     )
 
 
@@ -78,6 +136,10 @@ def _with_times(arm: Arm, steps: Sequence[TimedStep], peak: Peak | None) -> Arm:
     arm = replace(arm, samples_ms=[max(step.ms_by_rank) for step in steps], losses=[s.loss for s in steps])
     by_rank = zip(arm.ranks, *(step.ms_by_rank for step in steps), strict=True)
     arm.ranks = [replace(figures, samples_ms=own, step_ms=median(own)) for figures, *own in by_rank]
+    for figures, *retries in zip(arm.ranks, *(step.retries_by_rank for step in steps), strict=True):
+        figures.alloc_retries = total(retries)
+    counted = [figures.alloc_retries for figures in arm.ranks if figures.alloc_retries is not None]
+    arm.alloc_retries = max(counted, default=None)
     arm.compiled_calls = sum(step.compiled_calls for step in steps)
     arm.skipped_steps = sum(step.skipped for step in steps)
     arm.step_ms = median(arm.samples_ms)
@@ -105,9 +167,10 @@ def _add_latencies(arm: Arm, steps: Sequence[TimedStep]) -> None:
     )
 
 
-def notes_on(steps: Sequence[dict[str, TimedStep]]) -> list[str]:
-    differ = any(len({arm.num_tokens for arm in step.values()}) > 1 for step in steps)
-    return ["the arms generated different numbers of tokens, so compare decode_tokens_per_s"] * differ
+def count_cuda_graphs(stepper: Stepper, steps: Sequence[dict[str, TimedStep]]) -> CudaGraphs:
+    """Those of the rank that skipped most."""
+    own = stepper.compiler.cuda_graphs.observe(replays=sum(step["compiled"].replays for step in steps))
+    return max(stepper.ranks.gather(own), key=lambda seen: (seen.skips, seen.recordings))
 
 
 def compare_times(arms: dict[str, Arm]) -> tuple[float | None, list[float] | None]:

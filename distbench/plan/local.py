@@ -6,10 +6,10 @@ from typing import Any
 import torch
 
 from distbench.common.processes import threads_each, usable_cpus
-from distbench.config.compose import choices, load_group
+from distbench.config.hardware import data_sheet
 from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.measure.flops import datasheet_flops, matmul_rate
+from distbench.measure.peak import matmul_rate
 from distbench.runtime.precision import resolve_precision
 from distbench.runtime.ranks import choose_device
 from distbench.runtime.resources import free_host_memory
@@ -49,13 +49,8 @@ def local_hardware(config: Config, world_size: int) -> dict[str, Any]:
 
 def _gpu(device: torch.device) -> dict[str, Any]:
     name = torch.cuda.get_device_name(device)
-    words = name.lower().replace("-", " ").split()
-    values = next((load_group("hardware", known) for known in choices("hardware") if known in words), {})
-    # The PCIe and NVL cards of a family have other rates than its file.
-    if datasheet_flops(name, torch.bfloat16) != 1e12 * values.get("half_tflops", 0):
-        values = {}
     memory = torch.cuda.get_device_properties(device).total_memory
-    return values | {"name": name, "memory": memory, "gpus_per_node": torch.cuda.device_count()}
+    return data_sheet(name) | {"name": name, "memory": memory, "gpus_per_node": torch.cuda.device_count()}
 
 
 def _copy_rate() -> float:

@@ -55,6 +55,19 @@ def step_seconds(trace: Trace, workload: Workload, hardware: Hardware, arm: str)
     return sum(repeats(phase, workload.config) * _overlap(parts, hardware) for phase, parts in phases.items())
 
 
+def share_of_peak(trace: Trace, workload: Workload, hardware: Hardware, step_ms: float) -> float:
+    """What the products of a step make of the device's peak. Unlike MFU, it counts recomputed ones."""
+    flops = sum(
+        (usage.work["matmul flops"] + usage.work["attention flops"]) * repeats(segment, workload.config)
+        for segment, usage in trace.items()
+    )
+    return 1000 * flops / step_ms / _rate(_tflops(workload, hardware), 1e12, 1)
+
+
+def _tflops(workload: Workload, hardware: Hardware) -> float | None:
+    return hardware.fp32_tflops if workload.precision.products == torch.float32 else hardware.half_tflops
+
+
 def _overlap(parts: list[tuple[float, float, float]], hardware: Hardware) -> float:
     launch, compute, communication = map(sum, zip(*parts, strict=True))
     if hardware.device == "cpu":
@@ -71,7 +84,7 @@ def _is_compiled(segment: Segment, workload: Workload) -> bool:
 
 
 def _compute_s(work: Counter[str], share: float, phase: str, workload: Workload, hardware: Hardware) -> float:
-    tflops = hardware.fp32_tflops if workload.precision.products == torch.float32 else hardware.half_tflops
+    tflops = _tflops(workload, hardware)
     on_host = phase == "optimizer" and workload.config.parallel.cpu_offload
     memory = _rate(
         hardware.host_gb_per_s if on_host else hardware.memory_gb_per_s, 1e9, hardware.memory_efficiency

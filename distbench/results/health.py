@@ -1,4 +1,4 @@
-"""What a launch's medians and status do not show: steps that stall, and a loss that diverges."""
+"""What a launch's medians and status do not show: steps that stall or are too small, a diverging loss."""
 
 import math
 from statistics import fmean, median
@@ -7,6 +7,10 @@ from distbench.results.record import Arm, Result
 
 _STALL = 3  # times the median step
 _LEAST_STALLS = 2  # any busy machine has one
+_LOADED_MFU = 0.1
+_LOADED_MS = 50  # where MFU is unknown
+_ROOM = 0.4  # of the memory, so that twice the batch would fit
+TOO_SMALL = "too small to measure the GPU; batch_size=auto loads it"
 
 
 def stalled_steps(arm: Arm) -> str | None:
@@ -46,3 +50,10 @@ def diverging_loss(result: Result) -> str | None:
     if first is not None and last is not None and not last <= 2 * abs(first):
         return f"training raised the loss on the first batch from {first:.3g} to {last:.3g}"
     return None
+
+
+def too_small_a_step(step_ms: float | None, mfu: float | None, memory_share: float) -> list[str]:
+    """A note if a GPU mostly waits for its host in such a step, and has room for a larger one."""
+    if not step_ms or memory_share > _ROOM or (mfu >= _LOADED_MFU if mfu else step_ms >= _LOADED_MS):
+        return []
+    return [f"a step of {step_ms:,.1f} ms in {memory_share:.0%} of the memory is {TOO_SMALL}"]

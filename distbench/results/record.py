@@ -56,6 +56,14 @@ class Sharding:
 
 
 @dataclass
+class CudaGraphs:
+    recordings: int  # before the timed steps
+    replays: int  # in the timed steps, on the rank with the fewest
+    skips: int  # graphs that torch ran without
+    skip_reasons: dict[str, int]
+
+
+@dataclass
 class Compilation:
     backend: str
     scope: str
@@ -67,6 +75,7 @@ class Compilation:
     calls_captured: int | None = None
     cache_hits: int | None = None
     cache_misses: int | None = None
+    cuda_graphs: CudaGraphs | None = None
 
 
 @dataclass
@@ -121,7 +130,7 @@ class Peak:
     """The denominator of MFU."""
 
     flops_per_s: float  # all ranks together
-    source: Literal["datasheet", "measured"]
+    source: Literal["datasheet", "measured", "given"]
 
 
 @dataclass
@@ -191,10 +200,12 @@ class Result:
     config: dict[str, Any]
     environment: dict[str, Any] = field(default_factory=dict)
     model: ModelFacts
+    chosen: list[str] = field(default_factory=list)  # the keys whose values a plan chose
     digests: dict[str, str] = field(default_factory=dict)  # of the data and of the model's source
     levers: list[str] = field(default_factory=list)  # those of recipe=tuned that acted
     sharding: Sharding | None = None
     compile: Compilation | None = None
+    attention_kernels: list[str] | None = None  # that torch chose in the eager arm
     seq_lens: list[int] | None = None  # the lengths that the timed steps cycle through
     eager: Arm | None = None
     compiled: Arm | None = None

@@ -229,6 +229,8 @@ def _absorb_early_failures(setups: list[Setup]) -> list[Setup]:
 
 
 def _agrees(early: Setup, loaded: Setup) -> bool:
+    if any(early.settings.get(key) == "auto" for key in loaded.typed):  # the other asked for a value
+        return False
     return all(value in (None, "auto", loaded.facts.get(key)) for key, value in early.facts.items())
 
 
@@ -258,7 +260,8 @@ def _settings(result: Result) -> Facts:
 def _environment(result: Result) -> Facts:
     known = result.environment
     devices = known.get("devices")
-    kept: Facts = {key: known[key] for key in ("versions", "variables", "threads", "backend") if key in known}
+    names = ("versions", "variables", "threads", "backend", "tf32")
+    kept: Facts = {key: known[key] for key in names if key in known}
     if isinstance(devices, list):
         kept["devices"] = " + ".join(sorted(set(map(str, devices))))
     return {key: value for key, value in flatten(kept).items() if not _PLACE.search(key)}

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import socket
+from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ _VARIABLES = re.compile(
     r"(NCCL|RCCL|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|TRITON|GLOO|OMP|MKL|KMP|MALLOC|CUBLAS)_\w+"
     r"|(CUDA|HIP|ROCR)_VISIBLE_DEVICES|CUDA_LAUNCH_BLOCKING|CUDA_DEVICE_MAX_CONNECTIONS|LD_PRELOAD"
 )
+_DRIVER_FILES = {"cuda": Path("/proc/driver/nvidia/version"), "rocm": Path("/sys/module/amdgpu/version")}
 _SLURM_VARIABLES = (
     "JOB_ID",
     "ARRAY_JOB_ID",
@@ -30,15 +32,19 @@ _SLURM_VARIABLES = (
 
 
 def describe_environment(ranks: Ranks) -> dict[str, Any]:
-    hosts, devices = zip(*ranks.gather((socket.gethostname(), device_name(ranks.device))), strict=True)
+    device = ranks.device
+    own = socket.gethostname(), device_name(device), device_memory(device), _driver(device)
+    hosts, devices, memories, drivers = zip(*ranks.gather(own), strict=True)
+    driver = " + ".join(sorted(set(filter(None, drivers))))  # the nodes of a cluster may differ
     return {
-        "versions": _versions(ranks.device),
+        "versions": _versions(device) | ({"driver": driver} if driver else {}),
         "platform": platform.platform(),
         "world_size": ranks.world_size,
         "nodes": ranks.world_size // ranks.local_size,
         "backend": torch.distributed.get_default_backend_for_device(ranks.device),
         "hosts": list(hosts),
         "devices": list(devices),
+        "device_memory_bytes": min(memories) if all(memories) else None,
         "threads": torch.get_num_threads(),
         "variables": {name: os.environ[name] for name in sorted(os.environ) if _VARIABLES.fullmatch(name)},
         "slurm": {
@@ -63,7 +69,22 @@ def _versions(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         versions["rocm" if torch.version.hip else "cuda"] = str(torch.version.hip or torch.version.cuda)
         versions["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
+        if cudnn := torch.backends.cudnn.version():
+            versions["miopen" if torch.version.hip else "cudnn"] = str(cudnn)
     return versions
+
+
+def _driver(device: torch.device) -> str | None:
+    """The kernel module's version. torch tells only that of the CUDA that it was built with."""
+    path = _DRIVER_FILES["rocm" if torch.version.hip else "cuda"]
+    with suppress(OSError):
+        if device.type == "cuda" and (found := re.search(r"\d+(\.\d+)+", path.read_text())):
+            return found[0]
+    return None
+
+
+def device_memory(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
 
 
 def device_name(device: torch.device) -> str:

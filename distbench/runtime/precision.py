@@ -48,3 +48,17 @@ def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 def place(batch: Any, device: torch.device, dtype: torch.dtype) -> Any:
     """Moves the tensors of a batch, however nested, and casts the floating-point ones."""
     return map_tensors(batch, lambda tensor: cast(tensor.to(device), dtype))
+
+
+def switch_off_tf32() -> None:
+    """torch lets cuDNN round fp32 to TF32, and NVIDIA's containers let matrix products do so too."""
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+
+
+def tf32_flags() -> dict[str, bool]:
+    """Where fp32 is rounded to TF32 on a GPU. A model's code may have switched it on, in either spelling."""
+    backends: Any = torch.backends
+    return {
+        "matmul": backends.cuda.matmul.fp32_precision == "tf32",
+        "convolution": backends.cudnn.conv.fp32_precision == "tf32",
+    }

@@ -20,6 +20,13 @@ def release_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
 
 
+def alloc_retries(device: torch.device) -> int | None:
+    """How often the allocator has had to free its cache and try again. None where there is no such cache."""
+    if device.type in ("cpu", "mps"):
+        return None
+    return torch.accelerator.memory_stats().get("num_alloc_retries", 0)
+
+
 def trim_heap() -> None:
     """glibc keeps freed tensors of up to 32 MiB resident, and building a model frees many."""
     if platform.libc_ver()[0] == "glibc":

@@ -22,6 +22,8 @@ def take_choices(settings: Settings, config_dir: str | None) -> Choices:
         for key in list(settings)
         if key.lstrip("+") in Role.SEARCHED.keys
     }
+    if choices.get("batch_size") == ["auto"]:  # which is what the search does anyway
+        del choices["batch_size"]
     for key, values in choices.items():
         if not 0 < len(values) <= MOST_VALUES:
             raise BadInput(f"tune takes from 1 to {MOST_VALUES} values of {key}")

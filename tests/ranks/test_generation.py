@@ -13,6 +13,7 @@ from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
 from distbench.workload import decoding
 from distbench.workload.assemble import build_model, build_plain
+from distbench.workload.kept_cache import KeptCache
 from distbench.workload.prepare import prepare
 from distbench.workload.tasks import make_task
 
@@ -166,3 +167,28 @@ def test_pretrained_model_shows_its_text(single):
         tokens = tokenizer(text.read(), return_tensors="pt").input_ids[:, :24]
     plain = transformers.AutoModelForSeq2SeqLM.from_pretrained(source).generate(tokens, max_new_tokens=4)
     assert result.quality.sample["text"] == tokenizer.decode(plain[0], skip_special_tokens=True) != ""
+
+
+def with_kept_cache(ranks, overrides):
+    """A whole run as under CUDA graphs, and the cache's address and mark in each pass of the first model."""
+    passes, take = [], KeptCache.take
+
+    def watch(kept, output):
+        take(kept, output)
+        cache = output[decoding.CACHE]
+        keys = getattr(cache, "self_attention_cache", cache).layers[-1].keys
+        passes.append((kept, keys.data_ptr(), hasattr(keys, "_dynamo_static_input_type")))
+
+    with (
+        mock.patch("distbench.workload.tasks.generate.uses_cuda_graphs", lambda *_: True),
+        mock.patch.object(KeptCache, "take", watch),
+    ):
+        result = run_benchmark(ranks, [*TINY, "task=generate", "generate.max_new_tokens=3", *overrides])
+    return result, [(address, static) for kept, address, static in passes if kept is passes[0][0]]
+
+
+@pytest.mark.parametrize(("model", "backend"), [("llama", "aot_eager"), ("t5", "none")])
+def test_cuda_graphs_get_one_cache_at_a_fixed_address(pair, model, backend):
+    result, passes = pair.call(with_kept_cache, [f"model={model}", f"compile={backend}"])[0]
+    assert (result.status, result.accuracy.tokens_matching) == ("pass", result.accuracy.tokens_compared)
+    assert len(passes) > 12 and set(passes) == {(passes[0][0], True)}

@@ -15,13 +15,13 @@ import torch
 from torch import nn
 
 from distbench.errors import BadInput
-from distbench.measure import flops
+from distbench.measure import peak
 
 RANK = int(os.environ.get("RANK", 0))
 FAULTY_CALL = 14
 
 # Some fifty ranks load this file, and none is launched for its figures.
-flops._PROBE_SECONDS = 0.02
+peak._PROBE_SECONDS = 0.02
 gc.freeze()  # or each of a run's collections would walk all of torch
 
 

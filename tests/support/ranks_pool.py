@@ -32,10 +32,10 @@ def _serve(connection, rank, size, device):
     import loaded_rank  # noqa: F401
     from shortcuts import remember_compositions
 
-    from distbench.measure import flops
+    from distbench.measure import peak
     from distbench.runtime.ranks import join
 
-    flops._PROBE_SECONDS = 0.02  # no test depends on the rate, and a hundred runs measure it
+    peak._PROBE_SECONDS = 0.02  # no test depends on the rate, and a hundred runs measure it
     remember_compositions()
     ranks = join(device, CALL_LIMIT_S)
     while True:

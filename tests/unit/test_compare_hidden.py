@@ -251,6 +251,23 @@ def test_the_loss_is_held_against_that_of_base(compare, new, code):
     assert compare(learning(FALLING), learning(**new), "--across", "loss")[0] == 0
 
 
+def test_losses_are_compared_over_the_steps_that_both_sides_have(compare):
+    longer = [*FALLING, *[0.1] * 30]
+    assert compare(learning(FALLING), learning(longer, last=0.1))[0] == 0
+    assert compare(learning(FALLING), learning([6.0] * 6 + longer[6:], last=0.1))[0] == 1
+
+
+def test_an_automatic_batch_pairs_with_its_own_failure(compare):
+    def asked(size, **more):
+        return edited(steady(untyped={"batch_size": size}, **more), arguments=["batch_size=auto"])
+
+    other = steady(keys={"batch_size": 2})
+    code, pairs = compare([*asked(64), *other], [*asked("auto", status="OOM"), *other])
+    assert (code, sorted(pair["verdict"] for pair in pairs)) == (1, ["regressed", "unchanged"])
+    code, pairs = compare([*asked(64), *other], [*asked(32), *other])
+    assert (code, sorted(pair["verdict"] for pair in pairs)) == (3, ["not comparable", "unchanged"])
+
+
 def test_pretrained_weights_must_keep_their_loss_from_the_start(compare):
     keys = {"model.pretrained": True}
     assert (

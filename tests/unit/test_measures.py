@@ -11,8 +11,8 @@ from distbench.config.compose import load_config
 from distbench.config.schema import CompileConfig
 from distbench.errors import InvalidRun
 from distbench.measure.counting import OpCounter
-from distbench.measure.flops import datasheet_flops
 from distbench.measure.memory import allocations
+from distbench.measure.peak import datasheet_flops
 from distbench.measure.profile import covered
 from distbench.models.blueprint import find_blueprint
 from distbench.parallel.ddp import has_unused_parameters
@@ -69,6 +69,15 @@ def test_flops_match_the_published_figures():
         ("NVIDIA B200", 2250),
         ("NVIDIA GB200", 2500),
         ("AMD Instinct MI300X", 1300),
+        ("NVIDIA H200 NVL", 835),
+        ("NVIDIA GH200 480GB", 989),
+        ("NVIDIA H800", 989),
+        ("NVIDIA H800 PCIe", 756),
+        ("NVIDIA L40S", 362),
+        ("NVIDIA B300 SXM6 AC", 2250),
+        ("AMD Instinct MI325X", 1300),
+        ("NVIDIA L40", None),
+        ("NVIDIA GB300", None),
         ("NVIDIA A10", None),
         ("NVIDIA H20", None),
         ("NVIDIA RTX A1000", None),

@@ -12,7 +12,7 @@ from ranks_pool import custom
 
 from distbench import cli
 from distbench.config.compose import choices, load_group
-from distbench.measure.flops import datasheet_flops
+from distbench.measure.peak import datasheet_flops
 
 
 @pytest.fixture
@@ -50,6 +50,13 @@ def test_gpu_attention_holds_no_score_matrix(model):
     keys = f"model={model} size=tiny model.config.{positions}=8192"
     short, long = (plan(f"{keys} batch_size={8192 // n} seq_len={n}") for n in (512, 8192))
     assert long.peak_memory_bytes == pytest.approx(short.peak_memory_bytes, rel=0.05)
+
+
+def test_grouped_queries_in_fp32_hold_the_score_matrix():
+    keys = "model=llama size=tiny precision=fp32 model.config.max_position_embeddings=8192 seq_len=8192"
+    grouped, plain = (plan(f"{keys} model.config.num_key_value_heads={heads}") for heads in (2, 4))
+    scores = 2 * 4 * 8192**2 * 4  # rows, heads, queries by keys, bytes
+    assert plain.peak_memory_bytes < scores / 4 < 2 * scores < grouped.peak_memory_bytes
 
 
 def test_generation_holds_its_cache_and_counts_every_pass():
@@ -114,7 +121,9 @@ def test_slow_network_shows_only_between_nodes(plan_json):
 
 @pytest.mark.parametrize("name", choices("hardware"))
 def test_hardware_has_the_peak_that_mfu_uses(name):
-    assert 1e12 * load_group("hardware", name)["half_tflops"] == datasheet_flops(name.upper(), torch.bfloat16)
+    values, card = load_group("hardware", name), name.upper().replace("_PCIE", " PCIe")
+    peaks = [datasheet_flops(card, dtype) for dtype in (torch.bfloat16, torch.float32)]
+    assert peaks == [1e12 * values["half_tflops"], 1e12 * values["fp32_tflops"]]
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from distbench.compile.compiler import uses_cuda_graphs
 from distbench.config.schema import Config
 from distbench.data.batches import Batch
 from distbench.errors import BadInput
@@ -19,6 +20,7 @@ from distbench.models.hub import load_tokenizer
 from distbench.models.layout import encoder_paths, is_encoder_decoder
 from distbench.models.weights import mix_seed
 from distbench.workload import decoding
+from distbench.workload.kept_cache import kept_cache
 from distbench.workload.tasks.infer import Inference
 from distbench.workload.tasks.task import Mark, Observer, Work, unmarked
 from distbench.workload.workload import Workload
@@ -145,8 +147,11 @@ class Generation(Inference):
         torch.manual_seed(mix_seed(self.workload.config.seed, self.workload.dp_rank))
         clock = Clock(device)
         prompts: Batch = {}
+        keeps_cache = uses_cuda_graphs(self.workload.config.compile, device) and not plain
 
-        def intercept(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        def intercept(module: nn.Module, _inputs: Any, output: Any) -> None:
+            if keeps_cache:
+                kept_cache(module).take(output)
             if on_logits:
                 output["logits"] = on_logits(output["logits"][:, -1])[:, None]
 
@@ -155,13 +160,14 @@ class Generation(Inference):
                 self._generator = decoding.generator_of(module)
             encoder_decoder = is_encoder_decoder(module)
             prompts.update(decoding.make_prompts(batch, encoder_decoder, settings.pad_token_id))
-            options = {
+            own, options = kept_cache(module).lend(prompts, settings) if keeps_cache else (settings, {})
+            options |= {
                 "stopping_criteria": transformers.StoppingCriteriaList([clock]),
                 # A rank whose sequences have ended must go on gathering parameters for the others.
                 "synced_gpus": self.workload.strategy.shards and not plain,
             }
             with module.register_forward_hook(intercept):
-                return {"tokens": decoding.generate(self._generator, prompts, settings, **options)}
+                return {"tokens": decoding.generate(self._generator, prompts, own, **options)}
 
         with torch.no_grad(), self.workload.precision.autocast(device):
             tokens = self.model(run=run)["tokens"]

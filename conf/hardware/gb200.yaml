@@ -1,0 +1,10 @@
+# NVIDIA GB200, four GPUs to a node: NVLink 5, and 400 Gb/s of network a GPU. A rack's NVLink is left out.
+matches: GB200
+memory: 186GiB
+half_tflops: 2500
+fp32_tflops: 80
+memory_gb_per_s: 8000
+gpus_per_node: 4
+link_gb_per_s: 900
+network_gb_per_s: 50
+host_gb_per_s: 225

@@ -1,0 +1,10 @@
+# NVIDIA GH200 with 96 GB of HBM3, four to a node: NVLink 4, also to the host, and 200 Gb/s of network a GPU.
+matches: GH200
+memory: 96GiB
+half_tflops: 989
+fp32_tflops: 67
+memory_gb_per_s: 4000
+gpus_per_node: 4
+link_gb_per_s: 450
+network_gb_per_s: 25
+host_gb_per_s: 450

@@ -1,0 +1,10 @@
+# NVIDIA H800 SXM 80 GB, an H100 with a narrower NVLink, and 400 Gb/s of network a GPU.
+matches: H800
+memory: 80GiB
+half_tflops: 989
+fp32_tflops: 67
+memory_gb_per_s: 3350
+gpus_per_node: 8
+link_gb_per_s: 200
+network_gb_per_s: 50
+host_gb_per_s: 64

@@ -1,0 +1,10 @@
+# AMD Instinct MI325X, eight to a node: seven Infinity Fabric links, and 400 Gb/s of network a GPU.
+matches: MI325X
+memory: 256GiB
+half_tflops: 1300
+fp32_tflops: 163.4
+memory_gb_per_s: 6000
+gpus_per_node: 8
+link_gb_per_s: 448
+network_gb_per_s: 50
+host_gb_per_s: 64

@@ -1,0 +1,99 @@
+"""batch_size=auto: doubles the batch for as long as that is planned to fit, and to be worth it."""
+
+import os
+import pickle
+import sys
+from dataclasses import asdict, replace
+
+from distbench.common.units import format_size
+from distbench.config.hardware import Hardware, data_sheet, parse_hardware
+from distbench.config.schema import Config
+from distbench.errors import BadInput
+from distbench.plan.estimate import make_plan
+from distbench.results.health import TOO_SMALL
+from distbench.results.plan import Plan
+
+LARGEST_BATCH = 4096
+_LEAST_GAIN = 1.05
+_SHARE_OF_USABLE = 0.9  # since no plan knows of fragmentation, nor of the compiled arm
+_ANY_GPU = "A100"
+# Measured rates would make repeats of one run choose different sizes.
+_ANY_CPU = {
+    "half_tflops": 0.1,
+    "fp32_tflops": 0.1,
+    "memory_gb_per_s": 10,
+    "link_gb_per_s": 0.5,
+    "network_gb_per_s": 0.5,
+    "matmul_efficiency": 0.8,
+    "attention_efficiency": 0.5,
+    "launch_us": 20,
+    "hop_us": 300,
+}
+
+
+def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[int, str]:
+    """Returns the batch size, and a note that says why it is no larger."""
+    hardware = _with_rates(hardware)
+    limit = _SHARE_OF_USABLE * hardware.usable_bytes
+
+    def plan(rows: int) -> Plan:
+        # A text changes no shape, and would be read again for each plan.
+        return make_plan(replace(config, batch_size=rows, data="synthetic"), hardware, world_size)
+
+    rows = 2 if config.model.kind == "image_text" else 1  # a contrastive loss needs two
+    best = plan(rows)
+    if _needs(best) > limit:
+        return (
+            rows,
+            f"batch_size=auto chose {rows}, the least, although it may not fit: {_memory(best, limit)}",
+        )
+    reason = "that is the most that it chooses"
+    while rows < LARGEST_BATCH:
+        larger = plan(2 * rows)
+        if _needs(larger) > limit:
+            reason = f"for {2 * rows}, {_memory(larger, limit)}"
+            break
+        if (gain := 2 * (best.step_ms or 0) / (larger.step_ms or 1)) < _LEAST_GAIN:
+            reason = f"{2 * rows} is planned to raise the throughput by only {max(0, gain - 1):.1%}"
+            break
+        rows, best = 2 * rows, larger
+    return rows, f"batch_size=auto chose {rows}: {reason}"
+
+
+def _with_rates(hardware: Hardware) -> Hardware:
+    """Only the ratios of rates matter here, so those of any GPU do for one that is not known."""
+    known = {key: value for key, value in asdict(hardware).items() if value is not None}
+    return parse_hardware(known | _ANY_CPU if hardware.device == "cpu" else data_sheet(_ANY_GPU) | known)
+
+
+def _needs(plan: Plan) -> int:
+    return max(plan.peak_memory_bytes, plan.reserved_memory_bytes or 0)
+
+
+def _memory(plan: Plan, limit: float) -> str:
+    return f"the plan needs {format_size(_needs(plan))}, and may use {format_size(limit)}"
+
+
+def _answer_rank() -> None:
+    """Serves workload/auto_batch.py, over stdin and stdout."""
+    with os.fdopen(os.dup(sys.stdout.fileno()), "wb") as answer:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a model's prints must not mix with it
+        config, device, world_size = pickle.load(sys.stdin.buffer)
+        try:
+            hardware = parse_hardware(data_sheet(device["name"]) | device)
+            pickle.dump(choose_batch(config, hardware, world_size), answer)
+        except BadInput as error:
+            pickle.dump(str(error), answer)
+
+
+def plan_as_asked(config: Config, hardware: Hardware, world_size: int) -> Plan:
+    """The plan of a config whose batch size may be `auto`."""
+    if config.batch_size != "auto":
+        return make_plan(config, hardware, world_size)
+    rows, note = choose_batch(config, hardware, world_size)
+    plan = make_plan(replace(config, batch_size=rows), hardware, world_size)
+    return replace(plan, notes=[note, *(other for other in plan.notes if TOO_SMALL not in other)])
+
+
+if __name__ == "__main__":
+    _answer_rank()
