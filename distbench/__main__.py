@@ -12,6 +12,7 @@ from distbench.common.console import complain
 from distbench.config.schema import Config
 from distbench.errors import EXIT_BAD_INPUT, EXIT_GOOD, BadInput
 from distbench.guard.job import Job
+from distbench.guard.launchers import is_first_task, objection_to_launcher, without_local_rank
 from distbench.guard.rank import run_rank
 
 if TYPE_CHECKING:
@@ -22,11 +23,16 @@ _WAIT_FOR_FIRST_RANK_S = 20
 
 def main(arguments: Sequence[str]) -> int:
     first_on_host = int(os.environ.get("LOCAL_RANK", 0)) == 0
+    arguments = without_local_rank(arguments)
     try:
         config = read_arguments(arguments)
         if isinstance(config, str):
             print(config if first_on_host else "", end="", flush=True)
             return EXIT_GOOD
+        if objection := objection_to_launcher(config.output_dir):
+            if is_first_task():
+                complain(objection)
+            return EXIT_BAD_INPUT
         run_rank(config, arguments, _benchmark)
     except BadInput as error:
         if not first_on_host:

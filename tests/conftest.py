@@ -39,7 +39,10 @@ def isolated_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(Path.home() / ".cache" / "huggingface")))
         for name in list(os.environ):
-            if name.startswith(("WANDB_", "SLURM_")) or name in ("NETRC", "XDG_CONFIG_HOME"):
+            if name.startswith(("WANDB_", "SLURM_", "SBATCH_", "GLOO_")) or name in (
+                "NETRC",
+                "XDG_CONFIG_HOME",
+            ):
                 patch.delenv(name)
         patch.setenv("DISTBENCH_TEST_RUNS", str(tmp_path_factory.mktemp("runs")))
         patch.setenv("HOME", str(home))

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from distbench.config.command_line import keys_parser
 from distbench.config.grid import expand, take_repeats
+from distbench.jobs.booking import SLURM_KEYS, Slurm, add_slurm_options
 from distbench.jobs.points import Sweep, compose_points
-from distbench.jobs.sbatch import SLURM_KEYS, Slurm
 from distbench.jobs.submit import submit
 
 _DESCRIPTION = """\
@@ -13,11 +13,13 @@ Sends a run to SLURM as a job, or a sweep as a job array, and prints the job id 
 again submits only what is left, or shows the ranked table if nothing is.
 
   nodes=N           may be swept: each value gets its own array
-  gpus_per_node=G   by default nproc, or 1; 0 for CPU nodes
+  gpus_per_node=G   by default nproc, or 1; 0 for CPU nodes; h100:4 with a type
   nproc=N           processes a node; by default one for each GPU, or 1
-  cpus_per_node=N   share nodes with other jobs; by default a job takes its nodes whole
+  cpus_per_node=N   share nodes with other jobs; by default a job takes its nodes and their memory whole
   partition= account= time= qos= constraint= reservation= mem= job_name=    as for sbatch
   setup=FILE        a shell file that the job reads first, for `module load`
+  rank_prefix=WORDS a command that starts each node's ranks, such as 'apptainer exec --nv image.sif'
+  rank_python=PATH  the ranks' Python, if a container has its own
   max_parallel=N    array tasks at a time
   sweep=NAME repeats=N KEY=A,B    as for `distbench sweep`"""
 
@@ -27,9 +29,10 @@ def parse(arguments: Sequence[str]) -> tuple[Sweep, Slurm, bool]:
     parser = keys_parser("submit", "nodes=N [gpus_per_node=G] [KEY=VALUE ...] [--dry-run]", _DESCRIPTION)
     parser.add_argument("--retry", "--retry-failed", action="store_true", help="run failed points again too")
     parser.add_argument("--dry-run", action="store_true", help="check, and print the script and the command")
-    parser.add_list("--sbatch", "OPTION", "as in --sbatch=--nice")
+    add_slurm_options(parser)
     options, settings, files = parser.parse_keys(arguments)
-    slurm = Slurm({key: settings.pop(key) for key in SLURM_KEYS if key in settings}, options.sbatch)
+    keys = {key: settings.pop(key) for key in SLURM_KEYS if key in settings}
+    slurm = Slurm(keys, options.sbatch, options.srun)
     repeats = take_repeats(settings)
     points = compose_points(expand(settings, files.directory, repeats), files)
     is_sweep = len(points) * repeats > 1 or "sweep" in settings

@@ -6,7 +6,7 @@ from distbench.common.units import parse_seconds, parse_size
 from distbench.config.command_line import Settings, keys_parser
 from distbench.config.grid import whole_number
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
-from distbench.jobs.sbatch import SLURM_KEYS, Slurm
+from distbench.jobs.booking import SLURM_KEYS, Slurm, add_slurm_options
 from distbench.search.advice import print_advice
 from distbench.search.request import Request, read_request
 from distbench.search.space import Choices, take_choices
@@ -29,11 +29,11 @@ Any of those keys that you set stays as it is; KEY=A,B limits the search to thos
 def parse(arguments: Sequence[str]) -> tuple[Request, Choices, Limits, Slurm | None, bool]:
     parser = keys_parser("tune", "[KEY=VALUE ...] [memory_limit=SIZE] [--json]", _DESCRIPTION)
     parser.add_argument("--json", action="store_true", help="print the ranking as JSON")
-    parser.add_list("--sbatch", "OPTION", "as for submit")
+    add_slurm_options(parser)
     options, settings, files = parser.parse_keys(arguments)
     limits = _take_limits(settings)
     typed = take_choices(settings, files.directory)
-    slurm = _take_slurm(settings, options.sbatch)
+    slurm = _take_slurm(settings, options.sbatch, options.srun)
     if any(key.startswith("tuned.") for key in settings):
         typed.setdefault("recipe", ["tuned"])
     # Each searched key has one of its values for now, since the rules of the others may depend on it.
@@ -63,16 +63,17 @@ def _take_limits(settings: Settings) -> Limits:
     )
 
 
-def _take_slurm(settings: Settings, options: list[str]) -> Slurm | None:
+def _take_slurm(settings: Settings, sbatch: list[str], srun: list[str]) -> Slurm | None:
     """Removes SLURM's keys from `settings`, apart from those that say how many ranks there are."""
-    slurm = {key: settings[key] for key in SLURM_KEYS if key in settings}
+    slurm = Slurm({key: settings[key] for key in SLURM_KEYS if key in settings}, sbatch, srun)
     if "nodes" not in settings:
-        if stray := [key for key in slurm if key != "gpus_per_node"] + options:
+        if stray := [key for key in slurm.keys if key != "gpus_per_node"] + sbatch + srun:
             raise BadInput(f"{stray[0]} is for SLURM, so it needs nodes=N")
         return None
-    for key in slurm.keys() - {"gpus_per_node"}:
+    for key in slurm.keys:
         del settings[key]
-    if slurm.get("gpus_per_node") == "0":
-        del settings["gpus_per_node"]
+    if slurm.gpus:
+        settings["gpus_per_node"] = str(slurm.gpus)
+    elif slurm.gpus == 0:
         settings.setdefault("device", "cpu")
-    return Slurm(slurm, options)
+    return slurm

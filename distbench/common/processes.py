@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 import sys
 import time
@@ -12,6 +13,7 @@ import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_TICK_S = 2.0
+_MOST_OPEN_FILES = 2**16  # a hard limit may be a billion, and some programs close every number up to it
 
 
 def ending_signals() -> list[signal.Signals]:
@@ -55,6 +57,16 @@ def kill(processes: Iterable[psutil.Process]) -> None:
     for process in processes:
         with suppress(psutil.Error):
             process.kill()
+
+
+def raise_open_file_limit() -> int:
+    """Returns the new limit. A large job's sockets pass the usual one of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    if soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def usable_cpus() -> int:

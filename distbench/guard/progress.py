@@ -12,7 +12,7 @@ _LEAST_GAP_S = 5.0
 class ProgressLog:
     def __init__(self, enabled: bool) -> None:
         self._enabled = enabled
-        self._phase = ""
+        self._phase = "starting"
         self._start = self._last_line = time.monotonic()
         self._closed = threading.Event()
         if enabled:

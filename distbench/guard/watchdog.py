@@ -6,7 +6,6 @@ It is a process of its own and holds no torch, so it outlives any rank that is k
 import json
 import os
 import queue
-import resource
 import secrets
 import signal
 import socket
@@ -20,7 +19,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from distbench.common.console import complain
-from distbench.common.processes import Stopwatch, kill, on_ending_signals
+from distbench.common.processes import Stopwatch, kill, on_ending_signals, raise_open_file_limit
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED
 from distbench.guard.job import MOST_TRACEBACK_CHARACTERS, Job, has_figures, withdraw
 from distbench.guard.publish import publish
@@ -193,8 +192,7 @@ def main() -> None:
             {"kind": "signalled", "rank": None, "message": f"received {signal.Signals(number).name}"}
         )
     )
-    with suppress(ValueError, OSError):  # a socket for each rank may pass the usual limit of 1024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_open_file_limit()  # it has a socket for each rank
     listener = socket.socket(fileno=descriptor)
     threading.Thread(target=_accept, args=(listener, password, watch.inbox), daemon=True).start()
     threading.Thread(target=_keep_fresh, args=(Path(folder) / RESULT_FILE,), daemon=True).start()

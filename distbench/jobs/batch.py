@@ -13,7 +13,10 @@ from distbench.common.console import complain, say
 from distbench.common.textfile import read_text
 from distbench.config.command_line import keys_parser
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput
-from distbench.jobs.points import belongs_to_this_job, compose_points, is_due, set_aside, stored_result
+from distbench.guard.launchers import FOLDER_IS_MADE
+from distbench.jobs.allocation import booked_gpus, in_container, master_address, requeue_if_preempted
+from distbench.jobs.booking import on_booked_device
+from distbench.jobs.points import Point, belongs_to_this_job, compose_points, is_due, set_aside, stored_result
 from distbench.jobs.supervise import Interruption, supervise
 from distbench.results.record import GOOD_STATUSES
 from distbench.results.store import refuse_existing
@@ -29,12 +32,15 @@ def run_task(launcher: Sequence[str], arguments: Sequence[str]) -> int:
     in_sweep, retry = options.points is not None, options.retry
     if in_sweep:
         tasks = json.loads(read_text(Path(options.points), _MOST_POINTS_CHARACTERS))
-        _, settings, files = parser.parse_keys(tasks[int(os.environ["SLURM_ARRAY_TASK_ID"])])
+        _, settings, files = parser.parse_keys(tasks[int(os.environ.get("SLURM_ARRAY_TASK_ID", 0))])
     nodes = os.environ["SLURM_JOB_NUM_NODES"]
     if settings.setdefault("nodes", nodes) != nodes:
         raise BadInput(f"nodes={settings['nodes']}, but the job has {nodes}; give sbatch --nodes")
-    settings.setdefault("nproc", str(int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) or 1))
+    gpus = booked_gpus(int(nodes))
+    settings.setdefault("nproc", str(gpus or 1))
     [point] = compose_points([settings], files)
+    if gpus:
+        point = on_booked_device(point, gpus)
     if not point.config.output_dir:
         point = point.placed(Path("outputs") / f"slurm-{os.environ['SLURM_JOB_ID']}")
 
@@ -48,8 +54,21 @@ def run_task(launcher: Sequence[str], arguments: Sequence[str]) -> int:
         return EXIT_GOOD if earlier.status in (*GOOD_STATUSES, "running") else EXIT_FAILED
     else:
         set_aside(point, earlier)
+    return _launch(launcher, point)
+
+
+def _launch(launcher: Sequence[str], point: Point) -> int:
+    # The launcher reads these. In a container, the ranks may have another Python than this one.
     os.environ["DISTBENCH_NPROC"] = str(point.nproc)
-    return supervise(launcher, point, Interruption().catch(), record_refusal=True)
+    os.environ["MASTER_ADDR"] = master_address(point.nodes)
+    os.environ[FOLDER_IS_MADE] = "1"
+    if python := os.environ.get("DISTBENCH_RANK_PYTHON"):
+        os.environ["DISTBENCH_PYTHON"] = python
+    interruption = Interruption().catch()
+    code = supervise(in_container(launcher), point, interruption, record_refusal=True)
+    if is_due(stored_result(point), retry=False):
+        requeue_if_preempted(interruption)
+    return code
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -29,17 +30,18 @@ _CPU_RANKS = 2  # the fewest that shard; more would only divide the same memory 
 class Checker:
     def __init__(self, files: ConfigFiles) -> None:
         self._config_dir = files.directory or ""
-        self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._child: tuple[subprocess.Popen[bytes], Connection, int] | None = None
 
     def __enter__(self) -> "Checker":
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._child:
-            process, connection = self._child
+            process, connection, lifeline = self._child
             process.kill()
             process.wait()
             connection.close()
+            os.close(lifeline)
             self._child = None
 
     def count_devices(self, config: Config) -> int:
@@ -94,19 +96,35 @@ class Checker:
                 f"such as {old[0].title}. Their results are kept; to measure them again, use a new output_dir"
             )
 
-    def ask(self, function: Callable[..., Any], config: Config, *more: object) -> Any:
-        """None if the function failed, crashed or hung."""
-        if self._child is None:
-            ours, theirs = Pipe()
-            # Not multiprocessing's own start, whose resource tracker would outlive the command.
-            command = [sys.executable, "-m", "distbench.jobs.checker", str(theirs.fileno()), self._config_dir]
-            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()])
-            theirs.close()
-            self._child = process, ours
+    def fetch_models(self, configs: Sequence[Config]) -> None:
+        """Fills the hub's cache, which nodes without internet cannot do for themselves."""
+        wanted = {
+            repr([replace(config.model, config={}), config.data != "synthetic"]): config
+            for config in configs
+            if config.model.hub
+        }
+        for config in wanted.values():
+            say(f"fetching {config.model.hub}, unless it is in the cache")
+            if not self.ask(_fetch_model, config, patient=True):
+                say(f"warning: {config.model.hub} could not be fetched here, so each run will try for itself")
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], Connection, int]:
+        (ours, theirs), (watched, lifeline) = Pipe(), os.pipe()
+        passed = [theirs.fileno(), watched]
+        # Not multiprocessing's own start, whose resource tracker would outlive the command.
+        command = [sys.executable, "-m", "distbench.jobs.checker", *map(str, passed), self._config_dir]
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=passed)
+        theirs.close()
+        os.close(watched)
+        return process, ours, lifeline
+
+    def ask(self, function: Callable[..., Any], config: Config, *more: object, patient: bool = False) -> Any:
+        """None if the function failed, crashed or hung. If `patient`, it may take any time."""
+        self._child = self._child or self._start()
         connection = self._child[1]
         try:
             connection.send((function, (config, *more)))
-            if not connection.poll(config.timeout + _IMPORT_ALLOWANCE_S):
+            if not connection.poll(None if patient else config.timeout + _IMPORT_ALLOWANCE_S):
                 raise TimeoutError
             answer = connection.recv()
         except (EOFError, OSError):
@@ -117,7 +135,14 @@ class Checker:
         return answer
 
 
-def _serve(connection: Connection, config_dir: str) -> None:
+def _end_with_command(lifeline: int) -> None:
+    """The pipe closes however the command ends, even while this process is busy with a model."""
+    os.read(lifeline, 1)
+    os._exit(0)
+
+
+def _serve(connection: Connection, lifeline: int, config_dir: str) -> None:
+    threading.Thread(target=_end_with_command, args=(lifeline,), daemon=True).start()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a model's prints must not mix with a job id
     ConfigFiles(config_dir).add_to_path()
@@ -154,6 +179,13 @@ def _prepare(config: Config, nodes: int, nproc: int, here: bool) -> bool:
     return True
 
 
+def _fetch_model(config: Config) -> bool:
+    from distbench.workload.prepare import fetch_model
+
+    fetch_model(config)
+    return True
+
+
 def _find_digests(config: Config) -> dict[str, str]:
     from distbench.workload.digests import UNREADABLE, find_digests
     from distbench.workload.sources import module_of
@@ -177,4 +209,4 @@ def _without_gpu(config: Config) -> Config:
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), sys.argv[2])
+    _serve(Connection(int(sys.argv[1])), int(sys.argv[2]), sys.argv[3])

@@ -1,5 +1,6 @@
 """Runs points on this machine, one after another, each under a supervised torchrun."""
 
+import fcntl
 import os
 import shlex
 import time
@@ -9,12 +10,12 @@ from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from distbench.common.console import say
 from distbench.common.processes import Stopwatch, share_cores
+from distbench.common.textfile import writing_to
 from distbench.config.command_line import Settings
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD, BadInput
+from distbench.guard.launchers import is_first_task, separate_tasks
 from distbench.jobs import torchrun
 from distbench.jobs.checker import Checker
 from distbench.jobs.points import (
@@ -39,6 +40,10 @@ def refuse_nodes(grid: Sequence[Settings]) -> None:
 
 def run_repeats(run: Sweep) -> int:
     """Launches one point as often as asked, with its output on the terminal. Returns the exit code."""
+    if separate_tasks() > 1 and is_first_task():
+        say(
+            f"warning: each of the {separate_tasks()} tasks makes its own run; `distbench submit` joins nodes"
+        )
     with Checker(run.files) as checker:
         point, repeats = checker.with_nproc(run.points[0]), run.repeats
     root = output_folder(point.config, point.config.model.name)
@@ -105,19 +110,16 @@ def run_to_log(point: Point, interruption: Interruption) -> None:
 @contextmanager
 def _only_sweep_in(root: Path) -> Iterator[None]:
     """Locks the folder, since two sweeps would slow each other, and both record it."""
-    lock = FileLock(root / ".sweep.lock", timeout=0)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise BadInput(f"another sweep is running in {root}") from None
-    except NotImplementedError:
-        pass  # some cluster file systems have no locks; each point still claims its own folder
-    except OSError as error:
-        raise BadInput(f"cannot write to {root}: {error.strerror}") from None
-    try:
+    with writing_to(root):
+        lock = (root / ".sweep.lock").open("a")
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise BadInput(f"another sweep is running in {root}") from None
+        except OSError:
+            pass  # some cluster file systems have no locks; each point still claims its own folder
         yield
-    finally:
-        lock.release()
 
 
 def _await_stragglers(points: Sequence[Point]) -> None:

@@ -58,7 +58,8 @@ class Point:
 
     def placed(self, folder: Path) -> "Point":
         config = replace(self.config, output_dir=str(folder))
-        return replace(self, config=config, arguments=[*self.arguments, _text("output_dir", str(folder))])
+        others = [word for word in self.arguments if not word.lstrip("+").startswith("output_dir=")]
+        return replace(self, config=config, arguments=[*others, _text("output_dir", str(folder))])
 
     def named_for_wandb(self, root: Path) -> "Point":
         """Names the wandb run after the point and its group after `root`, unless the user named them."""

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from distbench.common.console import plain, say
 from distbench.common.secrets import redact
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
+from distbench.jobs.booking import Slurm
 from distbench.jobs.checker import Checker
 from distbench.jobs.points import Point, Sweep, due_points, output_folder, place_points
-from distbench.jobs.sbatch import Slurm, fit_to_nodes, sbatch_file, write_tasks
+from distbench.jobs.sbatch import fit_to_nodes, into_arrays, sbatch_file, write_tasks
+from distbench.jobs.slurm import USUAL_ARRAY_LIMIT, array_limit
 from distbench.jobs.summary import print_summary
 from distbench.results.store import refuse_existing
-
-_MOST_TASKS = 1000  # in one array; SLURM's default MaxArraySize is 1001
 
 
 def submit(sweep: Sweep, slurm: Slurm, is_sweep: bool) -> int:
@@ -33,6 +33,8 @@ def submit(sweep: Sweep, slurm: Slurm, is_sweep: bool) -> int:
     placed = place()
     with Checker(sweep.files) as checker:
         due = checker.check(placed, sweep.retry, here=False)
+        if not sweep.dry_run:
+            checker.fetch_models([point.config for point in due])
     if not due:
         return EXIT_GOOD if print_summary(placed, root) else EXIT_FAILED
     if sweep.dry_run:
@@ -41,33 +43,25 @@ def submit(sweep: Sweep, slurm: Slurm, is_sweep: bool) -> int:
         root = output_folder(first, "sweep" if is_sweep else first.model.name).absolute()
         due = due_points(place(), sweep.retry)
         say(f"submitting {len(due)} of {len(placed)} point(s); results and logs go to {root}")
-    for tasks in _arrays(due):
+    limit = array_limit(slurm.given.clusters) if is_sweep and not sweep.dry_run else USUAL_ARRAY_LIMIT
+    for tasks in into_arrays(due, limit):
         if is_sweep:
             listing = root / "points.json" if sweep.dry_run else write_tasks(tasks, root)
-            command = sbatch.array(tasks, root, listing) + (["--retry"] if sweep.retry else [])
+            command = sbatch.array(tasks, root, listing, limit) + (["--retry"] if sweep.retry else [])
         else:
             command = sbatch.job(tasks[0], root)
         if sweep.dry_run:
             _show(sbatch.variables, command, tasks if is_sweep else [])
         else:
-            print(sbatch.send(command), flush=True)
+            job = sbatch.send(command)
+            if job.cluster:
+                say(f"job {job.id} is on the cluster {job.cluster}")
+            print(job.id, flush=True)
     return EXIT_GOOD
-
-
-def _arrays(points: Sequence[Point]) -> list[list[Point]]:
-    """The tasks of one array all have the same number of nodes."""
-    by_nodes: dict[int, list[Point]] = {}
-    for point in points:
-        by_nodes.setdefault(point.nodes, []).append(point)
-    return [
-        alike[at : at + _MOST_TASKS]
-        for alike in by_nodes.values()
-        for at in range(0, len(alike), _MOST_TASKS)
-    ]
 
 
 def _show(variables: dict[str, str], command: list[str], tasks: Sequence[Point]) -> None:
     for index, point in enumerate(tasks):
         print(plain(f"# task {index}: {point.title}".replace("\n", " ")))
-    assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in variables.items())
+    assignments = " ".join(f"{name}={shlex.quote(value)}" for name, value in redact(variables).items())
     print(plain(f"{assignments} {shlex.join(redact(command))}"))

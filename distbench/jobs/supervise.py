@@ -21,6 +21,7 @@ from distbench.common.textfile import writing_to
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD
 from distbench.guard.job import first_record
 from distbench.guard.publish import RESCUE_PREFIX, publish
+from distbench.jobs.last_words import Relay, complaint, last_words, log_tail
 from distbench.jobs.points import Point, belongs_to_this_job
 from distbench.results.owner import is_abandoned
 from distbench.results.record import GOOD_STATUSES, Failure, Status
@@ -30,7 +31,6 @@ LOG_FILE = "log.txt"
 _START_ALLOWANCE_S = 600  # torchrun waits as long for its other nodes
 _SILENCE_ALLOWANCE_S = 30
 WIND_DOWN_S = 60  # time for wandb
-_LOG_TAIL_BYTES = 4096
 
 
 @dataclass
@@ -57,42 +57,53 @@ def supervise(
     to_log: bool = False,
     record_refusal: bool = False,
 ) -> int:
-    """Runs `launcher` with the point's arguments, and returns the exit code."""
+    """Runs `launcher` with the point's arguments, and returns the exit code.
+
+    With `record_refusal` nobody is watching, so bad input and the launcher's last words are stored too.
+    """
     adopt_orphans()
     others = set(descendants())
     with ExitStack() as stack:
         with writing_to(point.folder):
             point.folder.mkdir(parents=True, exist_ok=True)
             log = stack.enter_context((point.folder / LOG_FILE).open("ab")) if to_log else None
+        log_start = log.tell() if log else 0
         stack.callback(_end_descendants, others)
-        # In its own session, Ctrl-C reaches it once, through this process.
-        child = subprocess.Popen(
-            [*launcher, *point.arguments],
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            start_new_session=True,
-        )
+        try:
+            # In its own session, Ctrl-C reaches it once, through this process.
+            child = subprocess.Popen(
+                [*launcher, *point.arguments],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log or (subprocess.PIPE if record_refusal else None),
+                start_new_session=True,
+            )
+        except OSError as error:
+            return _conclude(point, "killed", f"{launcher[0]} cannot be run: {error.strerror}", to_log)
+        relay = Relay(child.stderr) if child.stderr else None
         # srun answers SIGTERM with SIGKILL, and SLURM signals the ranks itself.
         hung = _wait(child, point, interruption, forward=Path(launcher[0]).name != "srun")
         if not hung:
             _await_watchdog(others, interruption)
 
+    output = relay.tail() if relay else log_tail(point.folder / LOG_FILE, log_start) if to_log else None
     if child.returncode == EXIT_BAD_INPUT and not record_refusal:
         return EXIT_BAD_INPUT
     if hung:
         return _conclude(point, "timeout", "the launcher and its ranks stopped answering", to_log)
     if interruption.received:
         return _conclude(point, "killed", f"received {interruption.received.name}", to_log)
-    signals = {-number: number.name for number in signal.Signals}
-    how = signals.get(child.returncode, f"code {child.returncode}")
-    ending = f"the launcher ended with {how} and no verdict; "
-    ending += f"{LOG_FILE} ends: {_last_line(point.folder / LOG_FILE)}" if to_log else "see its output"
-    started = (point.folder / RESULT_FILE).exists()
-    code = _conclude(
-        point, "killed" if started or child.returncode < 0 else "model_fail_to_load", ending, to_log
-    )
+    code = _conclude(point, *_without_verdict(child.returncode, output), to_log)
     return code or (EXIT_FAILED if child.returncode else EXIT_GOOD)
+
+
+def _without_verdict(code: int, output: str | None) -> tuple[Status, str]:
+    """Only a refusal is the run's own failure. Anything else is `killed`, so that it runs again."""
+    if code == EXIT_BAD_INPUT and (refusal := complaint(output or "")):
+        return "model_fail_to_load", refusal
+    how = {-number: number.name for number in signal.Signals}.get(code, f"code {code}")
+    cause = "see its output" if output is None else f"it said: {last_words(output)}"
+    return "killed", f"the launcher ended with {how} and no verdict; {cause}"
 
 
 def _wait(child: subprocess.Popen[bytes], point: Point, interruption: Interruption, forward: bool) -> bool:
@@ -144,6 +155,7 @@ def _conclude(point: Point, status: Status, message: str, quiet: bool) -> int:
         result = first_record(point.config, point.arguments, point.world_size)
     result.status, result.error = status, Failure(None, message)
     try:
+        point.folder.mkdir(exist_ok=True)  # a refusal removes an empty one
         save_result(point.folder, result)
     except OSError as error:
         # The watchdog met the same disk, and has put its verdict elsewhere and told wandb.
@@ -151,10 +163,3 @@ def _conclude(point: Point, status: Status, message: str, quiet: bool) -> int:
         complain(f"cannot write {path}: {error.strerror}; a run that finished is kept in {rescued}")
         return EXIT_FAILED
     return publish(point.folder, result, quiet)
-
-
-def _last_line(log: Path) -> str:
-    with suppress(OSError, IndexError), log.open("rb") as stream:
-        stream.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))
-        return stream.read().decode(errors="replace").strip().splitlines()[-1]
-    return "(nothing)"

@@ -12,7 +12,8 @@ import threading
 import time
 from collections.abc import Sequence
 
-from distbench.common.processes import share_cores
+from distbench.common.console import complain
+from distbench.common.processes import adopt_orphans, descendants, kill, raise_open_file_limit, share_cores
 from distbench.errors import EXIT_BAD_INPUT, EXIT_FAILED, EXIT_GOOD
 
 
@@ -24,6 +25,7 @@ def command(nproc: int) -> list[str]:
 
 def main(arguments: Sequence[str]) -> int:
     threading.Thread(target=_end_with_parent, args=(os.getppid(),), daemon=True).start()
+    raise_open_file_limit()  # on the first node it holds the store, with a socket for each rank
     own = next(i for i in range(len(arguments)) if list(arguments[i : i + 2]) == ["-m", "distbench"]) + 2
     # Before torch loads, since OpenMP may bind this process to one core, and the count would then be 1.
     for option in arguments[:own]:
@@ -36,9 +38,19 @@ def main(arguments: Sequence[str]) -> int:
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     options = run.parse_args(arguments[:own])
+    if options.master_addr == "":  # SLURM did not tell the job its first node's address
+        options.master_addr = os.environ.get("SLURM_LAUNCH_NODE_IPADDR", "")
+        if options.master_addr in ("", "0.0.0.0"):
+            complain(
+                "the first node's address is unknown; export it as DISTBENCH_MASTER_ADDR in the set-up file"
+            )
+            return EXIT_FAILED
     # torchrun reads each argument as a string.Template, which would turn $$ into $.
     options.training_script_args = [argument.replace("$", "$$") for argument in arguments[own:]]
     logging.disable(logging.ERROR)  # the watchdog has said what went wrong
+    # What a dead rank started would keep srun waiting. On the first node, the watchdog ends it.
+    if tidies := options.node_rank > 0:
+        adopt_orphans()
     try:
         run.run(options)
     except ChildFailedError as error:
@@ -46,6 +58,8 @@ def main(arguments: Sequence[str]) -> int:
         return EXIT_BAD_INPUT if refused else EXIT_FAILED
     except SignalException:
         return EXIT_FAILED
+    finally:
+        kill(descendants() if tidies else [])
     return EXIT_GOOD
 
 

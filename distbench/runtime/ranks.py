@@ -1,7 +1,8 @@
 """The device of this process and its process group."""
 
 import os
-from dataclasses import dataclass, field
+import socket
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -9,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from distbench.errors import BadInput
+from distbench.runtime.groups import start_groups
 
 T = TypeVar("T")
 
@@ -43,6 +45,11 @@ class Ranks:
 
 def choose_device(asked: str, local_rank: int, local_size: int) -> torch.device:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None and asked in ("auto", "cuda") and os.environ.get("SLURM_GPUS_ON_NODE", "0") != "0":
+        raise BadInput(
+            f"SLURM gave this job GPUs, but torch {torch.__version__} sees none on {socket.gethostname()}; "
+            "look at torch's build, the driver and the container's options, or use device=cpu"
+        )
     if asked == "cpu" or (asked == "auto" and accelerator is None):
         return torch.device("cpu")
     if accelerator is None or asked not in ("auto", accelerator.type):
@@ -65,12 +72,9 @@ def join(asked_device: str, timeout_s: float) -> Ranks:
         torch.accelerator.set_device_index(device.index)
         # gloo stays, for the shards that cpu_offload keeps on the host.
         backend = f"cpu:gloo,{device.type}:{dist.get_default_backend_for_device(device)}"
-    timeout = timedelta(seconds=timeout_s)
-    # A device mesh makes its groups with these defaults, and takes no timeout of its own.
-    dist.distributed_c10d.default_pg_timeout = dist.distributed_c10d.default_pg_nccl_timeout = timeout
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        dist.init_process_group(backend, timeout=timeout)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
-    control = dist.new_group(backend="gloo", timeout=timeout)
-    return Ranks(dist.get_rank(), dist.get_world_size(), local_size, device, control)
+    control = start_groups(backend, local_size, timedelta(seconds=timeout_s), on_demand=backend != "gloo")
+    ranks = Ranks(dist.get_rank(), dist.get_world_size(), local_size, device, control)
+    if "LOCAL_WORLD_SIZE" in os.environ:
+        return ranks
+    # Other launchers than torchrun do not say it, and each rank would count as a node.
+    return replace(ranks, local_size=ranks.gather(socket.gethostname()).count(socket.gethostname()))

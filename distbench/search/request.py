@@ -8,6 +8,7 @@ from distbench.config.grid import whole_number
 from distbench.config.hardware import Hardware, parse_hardware, take_hardware
 from distbench.config.schema import Config
 from distbench.errors import BadInput
+from distbench.jobs.booking import count_gpus
 from distbench.jobs.points import compose_points
 
 MAX_WORLD_SIZE = 2**17
@@ -37,6 +38,8 @@ def read_request(settings: Settings, files: ConfigFiles) -> Request:
     """Parts the hardware and the ranks from a run's keys. Ranks may be given as to `run` or `submit`."""
     settings = dict(settings)
     hardware = take_hardware(settings, files.directory)
+    if "gpus_per_node" in settings:
+        settings["gpus_per_node"] = str(count_gpus(settings["gpus_per_node"]))
     counts = {
         key: whole_number(key, settings.pop(key), 1, MAX_WORLD_SIZE)
         for key in ("world_size", "nodes", "gpus_per_node", "nproc")

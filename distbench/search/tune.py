@@ -10,6 +10,7 @@ from distbench.common.console import say
 from distbench.common.processes import share_cores, usable_cpus
 from distbench.config.command_line import ConfigFiles, Settings, as_words
 from distbench.errors import BadInput
+from distbench.jobs.booking import Slurm
 from distbench.jobs.checker import Checker
 from distbench.jobs.local import run_to_log
 from distbench.jobs.points import (
@@ -20,7 +21,8 @@ from distbench.jobs.points import (
     place_points,
     stored_result,
 )
-from distbench.jobs.sbatch import Slurm, await_job, fit_to_nodes, write_tasks
+from distbench.jobs.sbatch import fit_to_nodes, into_arrays, write_tasks
+from distbench.jobs.slurm import array_limit, await_jobs
 from distbench.jobs.summary import status_line
 from distbench.jobs.supervise import Interruption
 from distbench.results.record import Result
@@ -71,6 +73,8 @@ def tune(request: Request, typed: Choices, limits: Limits, slurm: Slurm | None) 
         return advice.nothing_fits(planned[0], remedies)
     if not measures:
         return advice.from_plans(fitting, command)
+    with Checker(request.files) as checker:
+        checker.fetch_models([request.config])
     root = output_folder(request.config, "tune").absolute()
     launch = {"nproc": str(node_size)} | ({"nodes": str(world_size // node_size)} if slurm else {})
     if slurm is None:
@@ -107,8 +111,7 @@ def _command_start(request: Request, slurm: Slurm | None, world_size: int, node_
     """The command that runs a candidate, without the candidate's own settings."""
     nodes = f"nodes={world_size // node_size}"
     if slurm is not None:
-        start = ["submit", nodes, *as_words({"nproc": str(node_size)} | slurm.keys)]
-        start += [f"--sbatch={option}" for option in slurm.options]
+        start = ["submit", nodes, *as_words({"nproc": str(node_size)} | slurm.keys), *slurm.as_options()]
     elif world_size > node_size:
         start = ["submit", nodes, f"gpus_per_node={node_size}"]
     else:
@@ -134,9 +137,13 @@ class _Launcher:
         due = due_points(points, retry=False)
         for point in points:
             say(f"{'measuring' if point in due else 'measured earlier:'} {point.title}")
-        if due and sbatch:
-            job = sbatch.send(sbatch.array(due, self.root, write_tasks(due, self.root)))
-            await_job(job, self.interruption)
+        if due and sbatch and self.slurm:
+            limit = array_limit(self.slurm.given.clusters)
+            jobs = [
+                sbatch.send(sbatch.array(tasks, self.root, write_tasks(tasks, self.root), limit))
+                for tasks in into_arrays(due, limit)
+            ]
+            await_jobs(jobs, self.interruption)
         else:
             for point in due:
                 run_to_log(point, self.interruption)

@@ -124,6 +124,7 @@ def build(fault="none", ranks=(0,), note=None):
         seen = {"note": note, "arguments": sys.argv[1:]}
         kept = ("SLURM_NODEID", "MASTER_PORT", "TRITON_CACHE_DIR", "FROM_SETUP")
         seen["environment"] = {name: os.environ.get(name) for name in kept}
+        seen["python"], seen["first_process"] = sys.executable, psutil.Process(1).cmdline()
         Path(f"seen-rank{RANK}.json").write_text(json.dumps(seen))
     return Faulty(fault if RANK in ranks else "none")
 

@@ -17,7 +17,7 @@ from distbench.config.grid import expand
 from distbench.config.hardware import Hardware
 from distbench.config.schema import known_keys
 from distbench.errors import BadInput, unknown
-from distbench.jobs.sbatch import SLURM_KEYS
+from distbench.jobs.booking import SLURM_KEYS
 
 PAGES = {
     path.relative_to(CHECKOUT).as_posix(): path.read_text(encoding="utf-8")
