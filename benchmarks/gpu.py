@@ -1,8 +1,12 @@
-"""On a CUDA machine, within 8 minutes: the GPU tests, then three models in bf16, stock and tuned.
+"""The figures that only a CUDA machine can give, in parts of under 8 minutes. The most telling is first.
 
-python benchmarks/gpu.py [--out DIR] [KEY=VALUE ...]
+  main    the main job with its check, a Llama of 1.2B parameters with its check, and batch_size=auto
+  tuned   recipe=tuned against stock, compiled
+  plan    plans against eager runs
+  tests   the tests in tests/gpu
 
-It takes every visible GPU. The keys go to each run and each plan.
+It takes every visible GPU, and without a PART it runs all four. The keys go to each run and each plan.
+After each run it prints the figures, and adds them to DIR/PART.json.
 """
 
 import argparse
@@ -12,29 +16,58 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-
-import torch
+from typing import Any
 
 from distbench.errors import BadInput
 from distbench.results import load_result
 from distbench.results.record import GOOD_STATUSES
+from distbench.results.setups import failure_cause
 
-LIMIT_S = 480
-TESTS_LIMIT_S = 180
+Row = dict[str, Any]
+
+LIMIT_S = 450  # of a part, before the grace
+_RUN_LIMIT_S = 240  # so that one hang leaves time for the next run
 _GRACE_S = 10
 _DISTBENCH = [sys.executable, "-m", "distbench.cli"]
-_LLAMA_1B = {
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "tie_word_embeddings": True,
+_SIZES = ("model.config.", "seq_len=")  # what --tiny leaves out
+_LLAMA_1B = (
+    "model=llama3_8b batch_size=4 seq_len=2048 model.config.hidden_size=2048 "
+    "model.config.num_hidden_layers=16 model.config.intermediate_size=8192 "
+    "model.config.tie_word_embeddings=true"
+)
+_MIXTRAL_1B = (
+    "model=mixtral batch_size=4 seq_len=2048 model.config.hidden_size=2048 model.config.num_hidden_layers=4 "
+    "model.config.intermediate_size=4096"
+)
+_T5 = "model=t5_large batch_size=8 seq_len=512"
+_EAGER = "compile=none accuracy=false"
+PARTS = {
+    "main": {
+        "llama": "model=llama",
+        "llama_1b": _LLAMA_1B,
+        "llama_auto": "model=llama batch_size=auto accuracy=false",
+    },
+    "tuned": {
+        f"{name}_{recipe}": f"{keys} recipe={recipe} accuracy=false"
+        for name, keys in {"llama_1b": _LLAMA_1B, "t5_large": _T5}.items()
+        for recipe in ("stock", "tuned")
+    },
+    "plan": {
+        "llama_1b": f"{_LLAMA_1B} {_EAGER}",
+        "llama_1b_full": f"{_LLAMA_1B} {_EAGER} checkpointing=full recipe=tuned batch_size=2 seq_len=8192",
+        "mixtral_1b": f"{_MIXTRAL_1B} {_EAGER}",
+        "llama_1b_fp32": f"{_LLAMA_1B} {_EAGER} precision=fp32 batch_size=1",
+        "llama_1b_generate": f"{_LLAMA_1B} {_EAGER} task=generate parallel=none",
+        "t5_large": f"{_T5} {_EAGER} checkpointing=selective",
+        "nanogpt": f"model=nanogpt batch_size=16 seq_len=1024 {_EAGER}",
+    },
 }
-MODELS = {
-    "llama_1b": ["model=llama3_8b", "batch_size=4", "seq_len=2048"]
-    + [f"model.config.{key}={value}" for key, value in _LLAMA_1B.items()],
-    "t5_large": ["model=t5_large", "batch_size=8", "seq_len=512"],
-    "nanogpt": ["model=nanogpt", "batch_size=16", "seq_len=1024"],
-}
+
+
+def case_keys(case: str, overrides: list[str], tiny: bool) -> list[str]:
+    """The last value of a key wins."""
+    own = [word for word in case.split() if not (tiny and word.startswith(_SIZES))] + ["size=tiny"] * tiny
+    return list({word.partition("=")[0]: word for word in (*own, *overrides)}.values())
 
 
 def finish(process: subprocess.Popen, deadline: float) -> int | None:
@@ -50,70 +83,101 @@ def finish(process: subprocess.Popen, deadline: float) -> int | None:
     return None
 
 
-def planned_memory(path: Path) -> int | None:
-    text = path.read_text()
-    return json.loads(text)["peak_memory_bytes"] if text.endswith("}\n") else None
+def make_plans(cases: dict[str, list[str]], out: Path, deadline: float) -> dict[str, Row]:
+    """They need no GPU, so they are made side by side, and are over before anything is timed."""
+    paths, processes = {name: out / f"plan-{name}.json" for name in cases}, {}
+    for name, keys in cases.items():
+        with paths[name].open("w") as stream:
+            processes[name] = subprocess.Popen([*_DISTBENCH, "plan", "--json", *keys], stdout=stream)
+    made = [name for name, process in processes.items() if finish(process, deadline) == 0]
+    return {name: json.loads(paths[name].read_text()) for name in made}
 
 
-def row(name: str, folder: Path) -> tuple[bool, str]:
+def measure(keys: list[str], folder: Path, deadline: float) -> Row:
+    if time.monotonic() >= deadline:
+        return {"status": "not run", "cause": "the part ran out of time"}
+    command = [*_DISTBENCH, "run", "wandb.mode=disabled", f"output_dir={folder}", *keys]
+    code = finish(subprocess.Popen(command), deadline)
     try:
         result = load_result(folder)
     except BadInput:
-        return False, f"{name:<16} no result"
+        return {"status": "no result", "cause": "out of time" if code is None else f"exit code {code}"}
+    row: Row = {"status": result.status, "seconds": result.seconds, "batch_size": result.config["batch_size"]}
     if result.status not in GOOD_STATUSES:
-        return False, f"{name:<16} {result.status}"
-    eager, compiled = result.eager, result.compiled or result.eager
-    sizes = (compiled.peak_memory_bytes, eager.peak_memory_bytes, planned_memory(folder.with_suffix(".json")))
-    cells = [
-        *(f"{arm.tokens_per_s:,.0f}" for arm in (eager, compiled)),
-        f"{compiled.mfu:.1%}" if compiled.mfu else "-",
-        *(f"{size / 2**30:.3f}" if size else "-" for size in sizes),
-        result.status,
-    ]
-    return True, f"{name:<16}" + "".join(f"{cell:>16}" for cell in cells)
+        return row | {"cause": "out of time" if code is None else failure_cause(result)}
+    row["check"] = result.accuracy.scope if result.accuracy else None
+    for name, arm in result.arms().items():
+        figures = ("step_ms", "tokens_per_s", "mfu", "peak_memory_bytes", "reserved_memory_bytes")
+        row |= {f"{name}_{figure}": getattr(arm, figure) for figure in figures}
+    return row
 
 
-def main(out: Path, overrides: list[str]) -> int:
-    start, ranks = time.monotonic(), torch.cuda.device_count()
+def ratios(row: Row, label: str, own: Row, other: Row) -> Row:
+    return row | {f"{label}_{key}": own[key] / other[key] for key in own if own[key] and other.get(key)}
+
+
+def compared(name: str, rows: dict[str, Row], plan: Row | None) -> Row:
+    """Adds the ratios of tuned to stock, and of the plan to the run."""
+    row = rows[name]
+    if name.endswith("_tuned"):
+        own = {key: row.get(key) for key in ("compiled_tokens_per_s", "compiled_peak_memory_bytes")}
+        row = ratios(row, "over_stock", own, rows[name.replace("_tuned", "_stock")])
+    if plan:
+        sizes = {f"eager_{key}": plan[key] for key in ("peak_memory_bytes", "reserved_memory_bytes")}
+        row = ratios(row, "plan_over", sizes | {"eager_step_ms": plan["eager"]["step_ms"]}, row)
+    return row
+
+
+def run_part(part: str, cases: dict[str, list[str]], out: Path) -> bool:
+    start, rows = time.monotonic(), dict[str, Row]()
+    plans = make_plans(cases, out, start + LIMIT_S / 3) if part == "plan" else {}
+    for name, keys in cases.items():
+        deadline = min(start + LIMIT_S, time.monotonic() + _RUN_LIMIT_S)
+        rows[name] = {"keys": keys} | measure(keys, out / f"{part}-{name}", deadline)
+        rows[name] = compared(name, rows, plans.get(name))
+        (out / f"{part}.json").write_text(json.dumps(rows, indent=1))
+        print(f"{part} {name}:", json.dumps(rows[name]), flush=True)
+    planned = part != "plan" or len(plans) == len(cases)
+    return planned and all(row["status"] in GOOD_STATUSES for row in rows.values())
+
+
+def run_tests(out: Path) -> bool:
+    with (out / "tests.log").open("w") as log:
+        pytest = [sys.executable, "-u", "-m", "pytest", "-v", "tests/gpu"]
+        tests = subprocess.Popen(pytest, cwd=Path(__file__).resolve().parents[1], stdout=log)
+    code = finish(tests, time.monotonic() + LIMIT_S)
+    print((out / "tests.log").read_text())
+    return code == 0
+
+
+def main(parts: list[str], overrides: list[str], out: Path, tiny: bool) -> int:
+    import torch
+
+    ranks = torch.cuda.device_count()
     if not ranks and "device=cpu" not in overrides:
         sys.exit("there is no CUDA device here")
-    out.mkdir(parents=True)
-    cases = {
-        f"{name}-{recipe}": [*keys, f"recipe={recipe}", "precision=bf16", f"nproc={ranks or 2}", *overrides]
-        for name, keys in MODELS.items()
-        for recipe in ("stock", "tuned")
-    }
-    # Plans need no GPU, so they are made beside the tests, and are over before anything is timed.
-    plans = []
-    for name, keys in cases.items():
-        with (out / f"{name}.json").open("w") as stream:
-            plans.append(subprocess.Popen([*_DISTBENCH, "plan", "--json", *keys], stdout=stream))
-    pytest = [sys.executable, "-m", "pytest", "-q", "tests/gpu"]
-    tests = subprocess.Popen(pytest, cwd=Path(__file__).resolve().parents[1])
-    tests_code, *_ = (finish(process, start + TESTS_LIMIT_S) for process in (tests, *plans))
-    for name, keys in cases.items():
-        if time.monotonic() < (deadline := start + LIMIT_S - 2 * _GRACE_S):
-            timing = ["accuracy=false", "steps=10", "wandb.mode=disabled", f"output_dir={out / name}"]
-            finish(subprocess.Popen([*_DISTBENCH, "run", *timing, *keys]), deadline)
-    rows = [row(name, out / name) for name in cases]
-    headings = (
-        "eager tokens/s",
-        "compiled",
-        "compiled MFU",
-        "compiled GiB",
-        "eager GiB",
-        "planned GiB",
-        "status",
-    )
-    print(16 * " " + "".join(f"{heading:>16}" for heading in headings), *(text for _, text in rows), sep="\n")
-    verdict = {0: "passed" if ranks else "skipped", None: "ran out of time"}.get(tests_code, "FAILED")
-    print(f"The GPU tests {verdict}. {time.monotonic() - start:.0f} s in all; the results are in {out}")
-    return 0 if tests_code == 0 and all(good for good, _ in rows) else 1
+    if taken := [part for part in parts if any(out.glob(f"{part}[-.]*"))]:
+        sys.exit(f"{out} already holds the part {taken[0]}")
+    out.mkdir(parents=True, exist_ok=True)
+    failed, overrides = False, [f"nproc={ranks or 2}", *overrides]
+    for part in parts:
+        start = time.monotonic()
+        cases = {name: case_keys(case, overrides, tiny) for name, case in PARTS.get(part, {}).items()}
+        good = run_tests(out) if part == "tests" else run_part(part, cases, out)
+        print(f"The part {part} {'is done' if good else 'FAILED'} after {time.monotonic() - start:.0f} s.")
+        failed |= not good
+    print(f"The figures and results are in {out}")
+    return int(failed)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("words", nargs="*", metavar="PART | KEY=VALUE")
     parser.add_argument("--out", type=Path, default=Path(time.strftime("outputs/gpu-%Y%m%d-%H%M%S")))
-    options = parser.parse_args()
-    sys.exit(main(options.out, options.overrides))
+    parser.add_argument("--tiny", action="store_true", help="try the script itself, on tiny models")
+    options, known = parser.parse_intermixed_args(), [*PARTS, "tests"]
+    parts = [word for word in options.words if "=" not in word]
+    if unknown := set(parts) - set(known):
+        parser.error(f"{unknown.pop()} is no part; they are {', '.join(known)}")
+    overrides = [word for word in options.words if "=" in word]
+    sys.exit(main(parts or known, overrides, options.out.resolve(), options.tiny))
