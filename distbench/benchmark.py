@@ -42,7 +42,8 @@ def benchmark(config: Config, ranks: Ranks, run: Run) -> None:
 def _prepare(config: Config, ranks: Ranks, run: Run) -> Workload:
     result, loading, notes = run.result, f"loading {config.model.name}", list[str]()
     run.phase(loading, on_error="model_fail_to_load")
-    config = prepare.pin_revision(config, ranks)
+    revision, config = config.model.revision, prepare.pin_revision(config, ranks)
+    prepare.fetch_for_all(config, ranks)
     if config.batch_size == "auto":
         run.phase("planning the batch size", on_error="model_fail_to_load")
         config, notes = auto_batch.plan_batch(config, ranks)
@@ -51,6 +52,7 @@ def _prepare(config: Config, ranks: Ranks, run: Run) -> Workload:
     workload = prepare.prepare(config, ranks)
     config = workload.config
     result.config = asdict(config) | {"output_dir": str(run.folder)}
+    result.config["model"]["revision"] = revision  # as asked, or no older result would compare
     result.model, result.levers = workload.facts, [*workload.recipe.levers]
     result.notes = [*notes, *workload.notes]
     result.digests = digests.find_digests(config) if ranks.rank == 0 else {}  # only its record is stored

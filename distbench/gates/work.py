@@ -17,14 +17,15 @@ HARDWARE = ("devices", "threads")
 _COUNTS = ("parameters", "trainable_parameters", "idle_parameters")
 _ARCHITECTURE = (*Role.ARCHITECTURE.keys, "digests.model_source", "digests.hub_config")
 _PLATFORM = ("precision", "device", *RANK_COUNTS)
+_HUB = ("model.hub", "model.revision")
 # What a run finds and nobody sets: what it is called, and the keys that it follows from.
 FOUND = {
     "digests.data": ("the text of the data file", ("data",)),
-    "digests.tokenizer": ("the tokenizer", ("model.hub",)),
-    "digests.hub_config": ("the model's config.json", ("model.hub",)),
-    "digests.end_tokens": ("the model's generation_config.json", ("model.hub",)),
-    "digests.weights": ("the pretrained weights", ("model.hub",)),
-    "digests.model_source": ("the model's source", ("model.build", "model.hub")),
+    "digests.tokenizer": ("the tokenizer", _HUB),
+    "digests.hub_config": ("the model's config.json", _HUB),
+    "digests.end_tokens": ("the model's generation_config.json", _HUB),
+    "digests.weights": ("the pretrained weights", _HUB),
+    "digests.model_source": ("the model's source", ("model.build", *_HUB)),
     "digests.batch_source": ("the source of model.batch", ("model.batch",)),
     "model.parameters": ("the number of parameters", _ARCHITECTURE),
     "model.trainable_parameters": ("the number of trainable parameters", _ARCHITECTURE),
@@ -143,7 +144,19 @@ def judge_work(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Findi
         note = f"{side} has none, so its data and its model's files are taken to be the same"
         counts = len(base.digests), len(new.digests)
         yield Finding("work", "digests", NOT_COMPARABLE, *counts, note=note, gates=False)
+    yield from _commits(base, new)
     yield from _levers(base, new, across)
+
+
+def _commits(base: Setup, new: Setup) -> Iterator[Finding]:
+    """Most commits change only a model's card, so the digests say whether one changed the work."""
+    before, after = (
+        sorted({r.model.revision for r in setup.good if r.model.revision}) for setup in (base, new)
+    )
+    if before and after and before != after:
+        old, now = (" or ".join(commit[:7] for commit in side) for side in (before, after))
+        note = "the hub's commit differs; the digests tell whether the files that the run reads do"
+        yield Finding("work", "commit", NOT_COMPARABLE, old, now, note=note, gates=False)
 
 
 def _levers(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Finding]:

@@ -12,12 +12,14 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from transformers.dynamic_module_utils import get_class_from_dynamic_module, get_relative_imports
 from transformers.models.auto import modeling_auto
-from transformers.utils import cached_file
 
 from distbench.common.textfile import read_text
 from distbench.config.schema import ModelConfig
-from distbench.errors import BadInput, first_line, is_out_of_memory, unknown
+from distbench.errors import BadInput, first_line, unknown
+from distbench.models.checkpoint import UNQUANTISED, Checkpoint
+from distbench.models.repository import CONFIG, Folder, find_files, offline
 from distbench.models.weights import Blueprint
 
 # In the order of preference for a config that names no architecture and has several heads.
@@ -46,13 +48,19 @@ def from_architecture(model: ModelConfig) -> Blueprint:
 
 
 def from_hub(model: ModelConfig) -> Blueprint:
+    """Downloads no weights."""
     assert model.hub
-    source = _source(model.hub)
-    remote = {"trust_remote_code": model.trust_remote_code}
+    files = find_files(model)
     with _loading(model.hub):
-        stored = _read_json(cached_file(source, "config.json"))
-        if "auto_map" in stored and model.trust_remote_code:
-            config_class = type(transformers.AutoConfig.from_pretrained(source, **remote))
+        if not (path := files.find(CONFIG)):
+            raise BadInput(
+                f"model.hub={model.hub} is a {'model' if files.commit else 'folder'} without {CONFIG}"
+            )
+        stored, folder = _read_json(path), str(path.parent)
+        runs_own_code = "auto_map" in stored and model.trust_remote_code
+        if runs_own_code:
+            read = partial(transformers.AutoConfig.from_pretrained, files.name, revision=files.commit)
+            config_class = type(files.load(partial(read, trust_remote_code=True)))
         elif stored.get("model_type") in transformers.CONFIG_MAPPING:
             config_class = transformers.CONFIG_MAPPING[stored["model_type"]]
         elif "auto_map" in stored:
@@ -64,39 +72,53 @@ def from_hub(model: ModelConfig) -> Blueprint:
                 "model_type in config.json", str(stored.get("model_type")), transformers.CONFIG_MAPPING
             )
         if model.pretrained and stored.get("quantization_config"):
-            raise BadInput(f"{model.hub} is quantised; use model.pretrained=false or an unquantised copy")
-        config, changes = _make_config(config_class, stored | _special_tokens(source), model.config)
-        config.name_or_path = source
+            raise BadInput(f"{model.hub} is quantised; {UNQUANTISED}")
+        config, changes = _make_config(config_class, stored | _special_tokens(files), model.config)
         kind = model.kind or _kind(config)
         if kind not in _HEADS:
             raise unknown("model.kind for a hub model", kind, _HEADS)
-        auto = getattr(transformers, _HEADS[kind][0])
-        construct = partial(_construct, partial(auto.from_config, dtype=torch.float32, **remote), config)
+        auto, remote = getattr(transformers, _HEADS[kind][0]), {"trust_remote_code": model.trust_remote_code}
+        make = partial(auto.from_config, dtype=torch.float32, **remote)
+        config.name_or_path = files.name
+        if runs_own_code and (reference := stored["auto_map"].get(auto.__name__)):
+            # `from_config` takes no revision, so it finds the code in the commit's folder or in the cache.
+            _fetch_code(files, reference)
+            config.name_or_path, make = folder, offline()(make)
+        construct = partial(_construct, make, config)
         if not model.pretrained:
-            return Blueprint(construct, kind, changes)
-        load_whole = partial(_load_whole, auto, source, config, remote)
-        return Blueprint(construct, kind, changes, _safetensors_files(source), load_whole)
-
-
-def load_tokenizer(model: ModelConfig) -> Any:
-    assert model.hub
-    with _loading(f"the tokenizer of {model.hub}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(
-            _source(model.hub), trust_remote_code=model.trust_remote_code
+            return Blueprint(construct, kind, changes, commit=files.commit)
+        load = partial(_load_whole, auto, folder, config, remote)
+        return Blueprint(
+            construct, kind, changes, Checkpoint(files, config, construct, load), commit=files.commit
         )
-    # For a folder without tokenizer files, transformers makes one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
-        raise BadInput(f"{model.hub} has no tokenizer files, so data must be synthetic")
-    return tokenizer
 
 
-def _source(hub: str) -> str:
-    folder = Path(hub).expanduser()
-    if folder.is_dir() and not (folder / "config.json").is_file():
-        raise BadInput(f"model.hub={hub} is a folder without config.json")
-    if not folder.is_dir() and (hub.startswith((".", "/", "~")) or folder.is_file()):
-        raise BadInput(f"model.hub={hub} is not a folder")
-    return str(folder)
+def load_tokenizer(model: ModelConfig, needed: bool = True) -> Any:
+    """Raises BadInput if there is none. One that is not `needed` is not worth a long wait for the hub."""
+    files = find_files(model)
+
+    def load() -> Any:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            files.name, revision=files.commit, trust_remote_code=model.trust_remote_code
+        )
+        # For a folder without tokenizer files, transformers makes one that knows only its special tokens.
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 2:
+            raise BadInput(f"{model.hub} has no tokenizer files, so data must be synthetic")
+        return tokenizer
+
+    with _loading(f"the tokenizer of {model.hub}"):
+        for name in ("tokenizer_config.json", "tokenizer.json"):  # without them, another tokenizer may load
+            files.find(name, needed=False)
+        return files.load(load, needed)
+
+
+def _fetch_code(files: Folder, reference: str) -> None:
+    """`reference` is `module.Class`, after `repository--` if the code lies in another."""
+    files.load(partial(get_class_from_dynamic_module, reference, files.name, revision=files.commit))
+    # transformers skips an imported file of which it has kept a copy elsewhere.
+    modules = [] if "--" in reference or not files.commit else [reference.partition(".")[0]]
+    for module in modules:
+        modules += set(get_relative_imports(files.get(f"{module}.py"))) - set(modules)
 
 
 @contextmanager
@@ -107,19 +129,16 @@ def _loading(what: str) -> Iterator[None]:
         raise BadInput(f"cannot load {what}: {first_line(error)}") from error
 
 
-def _read_json(path: str) -> dict[str, Any]:
-    content = json.loads(read_text(Path(path), _MAX_JSON_CHARACTERS), object_hook=_decode_float)
+def _read_json(path: Path) -> dict[str, Any]:
+    content = json.loads(read_text(path, _MAX_JSON_CHARACTERS), object_hook=_decode_float)
     if not isinstance(content, dict):
         raise BadInput(f"{path} must hold a JSON object")
     return content
 
 
-def _special_tokens(source: str) -> dict[str, Any]:
+def _special_tokens(files: Folder) -> dict[str, Any]:
     """Those of generation_config.json, which transformers prefers, and which chat models extend."""
-    try:
-        found = cached_file(source, "generation_config.json")
-    except OSError:
-        return {}
+    found = files.find("generation_config.json", needed=False)
     stored = _read_json(found) if found else {}
     return {
         key: stored[key] for key in ("decoder_start_token_id", "eos_token_id") if stored.get(key) is not None
@@ -213,32 +232,8 @@ def _last_line(error: Exception) -> str:
     return (str(error).strip().splitlines() or [type(error).__name__])[-1].strip()[:300]
 
 
-def _safetensors_files(source: str) -> list[Path]:
-    for name in ("model.safetensors", "model.safetensors.index.json"):
-        try:
-            found = cached_file(source, name)
-        except OSError:
-            continue
-        if found and name.endswith(".json"):
-            parts = sorted(set(_read_json(found)["weight_map"].values()))
-            return [Path(cached_file(source, part)) for part in parts]
-        if found:
-            return [Path(found)]
-    return []
-
-
-def _load_whole(auto: Any, source: str, config: Any, remote: dict[str, bool]) -> nn.Module:
-    try:
-        model, report = auto.from_pretrained(
-            source, config=copy.deepcopy(config), dtype=torch.float32, output_loading_info=True, **remote
+def _load_whole(auto: Any, folder: str, config: Any, remote: dict[str, bool]) -> Any:
+    with offline():
+        return auto.from_pretrained(
+            folder, config=copy.deepcopy(config), dtype=torch.float32, output_loading_info=True, **remote
         )
-    except Exception as error:  # safetensors and torch raise their own types for a damaged file
-        if is_out_of_memory(error):
-            raise
-        raise BadInput(f"cannot load the weights of {source}: {first_line(error)}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise BadInput(
-            f"{source} has no weights for {missing[0]} ({len(missing)} tensors in all), "
-            "so the model would not be pretrained; use model.pretrained=false"
-        )
-    return model

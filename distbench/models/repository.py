@@ -55,6 +55,9 @@ class Folder:
         """Calls a loader of transformers, which alone knows the files that it needs."""
         return loader()
 
+    def holds_any(self, pattern: str) -> bool:
+        return self.commit is None and any(Path(self.name).glob(pattern))
+
     def get(self, file: str) -> Path:
         if path := self.find(file):
             return path
@@ -198,6 +201,14 @@ def find_files(model: ModelConfig) -> Folder:
     except errors.HFValidationError as error:
         raise BadInput(f"model.hub={model.hub} is neither a folder nor an id on the hub") from error
     return Snapshot(name, revision if is_commit(revision) else link_to(name).commit(revision))
+
+
+def cached_files(model: ModelConfig) -> Folder:
+    """Asks nobody. A branch stands for the commit that this process has found for it, or else the cache."""
+    if not is_on_hub(model):
+        return find_files(model)
+    name, revision = str(Path(str(model.hub))), model.revision or None
+    return Snapshot(name, link_to(name).commits.get(revision, revision))
 
 
 @contextmanager

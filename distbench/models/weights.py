@@ -11,15 +11,14 @@ import sys
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from pathlib import Path
+from typing import Protocol
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
@@ -32,14 +31,35 @@ MOST_SLICES = 32  # roughly; each slice costs one pass through the constructor
 _ORDER = "_distbench_order"
 
 
+class Stored(Protocol):
+    """The pretrained value of one parameter or buffer."""
+
+    def read(self, rows: slice = ...) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What a checkpoint holds for a model."""
+
+    tensors: Mapping[str, Stored]  # by the model's names
+    untied: list[str]  # parameters that the model ties, and the checkpoint stores with values of their own
+    complete: bool  # a model may declare that the constructor's values will do for some parameters
+
+
+class Pretrained(Protocol):
+    def fetch(self) -> None: ...
+    def contents(self) -> Contents | None: ...
+    def load_whole(self) -> nn.Module: ...
+
+
 @dataclass(frozen=True)
 class Blueprint:
     construct: Callable[[], nn.Module]  # the plain constructor, which initialises its own weights
     kind: str | None
     changes: list[str] = field(default_factory=list)
-    checkpoint_files: list[Path] | None = None  # set for pretrained weights, and empty if not safetensors
-    load_whole: Callable[[], nn.Module] | None = None  # the library's loader for those weights
+    pretrained: Pretrained | None = None
     needs_values: bool = True  # a plan needs only the shapes
+    commit: str | None = None  # on the hub
 
 
 @dataclass
@@ -47,6 +67,7 @@ class Skeleton:
     module: nn.Module
     value_of: Callable[[str], Tensor]  # the whole parameter, by any of its names
     notes: list[str] = field(default_factory=list)
+    stored: Mapping[str, Stored] = field(default_factory=dict)  # those of which a shard can be read alone
 
 
 def seed_everything(*parts: int) -> None:
@@ -60,30 +81,34 @@ def mix_seed(*parts: int) -> int:
     return int(np.random.SeedSequence([len(parts), *parts]).generate_state(1, np.uint64)[0] >> 1)
 
 
-def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device) -> Skeleton:
+def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device, to_fill: bool = True) -> Skeleton:
+    """One that is not `to_fill` only shows the model's structure, and downloads and loads no weights."""
+
     def construct(real: Container[int] | None) -> nn.Module:
         seed_everything(seed, 0)
         return _construct(blueprint, real, device, NoDrawsOnMeta())
 
+    pretrained = blueprint.pretrained
+    if pretrained and to_fill:
+        pretrained.fetch()
+    contents = pretrained.contents() if pretrained else None
+    draws = blueprint.needs_values and not (contents and contents.complete)
     try:
         module = construct(real=())
-        _check_meta_build(module, blueprint.needs_values)
+        _check_meta_build(module, draws)
     except BadInput:
         raise
     except Exception as error:
         if is_out_of_memory(error):
             raise
         # If the fault is not the meta device's, this second build raises it again.
-        whole = blueprint.load_whole() if blueprint.load_whole else construct(real=None)
+        whole = pretrained.load_whole() if pretrained and to_fill else construct(real=None)
         return _from_whole(whole, f"its constructor needs real weights ({first_line(error, 80)})")
-    if not blueprint.needs_values:
-        return Skeleton(module, module.get_parameter)
-    if blueprint.load_whole:
-        if stored := _from_checkpoint(module, blueprint):
-            return Skeleton(module, stored)
-        return _from_whole(blueprint.load_whole(), "transformers has to convert its checkpoint")
-
-    return Skeleton(module, _RandomWeights(blueprint, seed, device, module).value_of)
+    if pretrained and not contents:
+        whole = pretrained.load_whole() if to_fill else module
+        return _from_whole(whole, "only transformers can read its checkpoint")
+    value_of = _RandomWeights(blueprint, seed, device, module).value_of if draws else module.get_parameter
+    return _from_checkpoint(module, contents, value_of, to_fill) if contents else Skeleton(module, value_of)
 
 
 class _RandomWeights:
@@ -237,37 +262,17 @@ def _from_whole(module: nn.Module, reason: str) -> Skeleton:
     return Skeleton(module, values.pop, [f"each rank built the whole model before sharding it: {reason}"])
 
 
-def _from_checkpoint(module: nn.Module, blueprint: Blueprint) -> Callable[[str], Tensor] | None:
-    """Reads tensors straight from safetensors files, if each parameter is stored there once, as it is."""
-    shapes, file_of = {}, {}
-    for path in blueprint.checkpoint_files or ():
-        try:
-            with safe_open(path, "pt") as stored:
-                for key in stored.keys():  # noqa: SIM118 (not a dict)
-                    shapes[key], file_of[key] = tuple(stored.get_slice(key).get_shape()), path
-        except SafetensorError as error:
-            raise BadInput(f"{path} is damaged: {first_line(error)}") from error
-
-    def keys_for(names: Iterable[str]) -> set[str]:
-        # A checkpoint saved without its head lacks the prefix.
-        base = f"{getattr(module, 'base_model_prefix', '')}."
-        return {key for name in names for key in (name, name.removeprefix(base)) if key in shapes}
-
-    def read(key: str) -> Tensor:
-        with safe_open(file_of[key], "pt") as stored:
-            return stored.get_tensor(key).clone()
-
-    key_of = {}
-    for parameter, names in names_of_parameters(module).items():
-        keys = keys_for(names)
-        if len(keys) != 1 or shapes[min(keys)] != tuple(parameter.shape):
-            return None
-        key_of.update(dict.fromkeys(names, min(keys)))
-    for name, buffer in module.state_dict().items():
-        if name not in key_of:
-            for key in keys_for([name]):
-                buffer.copy_(read(key))
-    return lambda name: read(key_of[name])
+def _from_checkpoint(
+    module: nn.Module, contents: Contents, drawn: Callable[[str], Tensor], to_fill: bool
+) -> Skeleton:
+    stored = contents.tensors
+    for name in contents.untied:
+        tied = module.get_parameter(name)
+        setattr(*_owner(module, name), nn.Parameter(torch.empty_like(tied), tied.requires_grad))
+    for name, buffer in module.named_buffers(remove_duplicate=False):
+        if to_fill and name in stored:
+            buffer.data = stored[name].read().to(buffer.device)
+    return Skeleton(module, lambda name: stored[name].read() if name in stored else drawn(name), [], stored)
 
 
 def names_of_parameters(module: nn.Module) -> dict[nn.Parameter, list[str]]:
@@ -280,26 +285,40 @@ def names_of_parameters(module: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 def filler(
     skeleton: Skeleton, device: torch.device, convert: Callable[[Tensor], Tensor]
-) -> Callable[[str], None]:
-    """Returns fill(path), which gives real values to those parameters below `path` that still lack them."""
+) -> Callable[..., None]:
+    """Returns fill(path), which gives real values to those parameters below `path` that still lack them.
+
+    fill(path, shard, shards) may leave out all rows but those of that shard, as `torch.chunk` divides them.
+    """
     module = skeleton.module
     # Owners are looked up now, since wrapping a unit may change the paths below it.
     pending = [
-        (names, parameter.requires_grad, [_owner(module, name) for name in names])
+        (names, parameter.shape, parameter.requires_grad, [_owner(module, name) for name in names])
         for parameter, names in sorted(names_of_parameters(module).items(), key=_made_first)
     ]
     moved = lru_cache(maxsize=None)(lambda buffer: buffer.to(device))  # shared buffers stay shared
     for name, buffer in module.named_buffers(remove_duplicate=False):
         setattr(*_owner(module, name), moved(buffer))
 
-    def fill(path: str) -> None:
+    def value_of(name: str, shape: torch.Size, shard: int, shards: int) -> Tensor:
+        if shards == 1 or not shape or name not in skeleton.stored:
+            # FSDP refuses scalars, and the reference must have the same shapes.
+            return convert(torch.atleast_1d(skeleton.value_of(name)).to(device)).contiguous()
+        count = -(-shape[0] // shards)
+        rows = slice(shard * count, (shard + 1) * count)
+        own = convert(skeleton.stored[name].read(rows).to(device))
+        value = own.new_empty(shape)
+        value[rows] = own
+        return value
+
+    def fill(path: str, shard: int = 0, shards: int = 1) -> None:
         prefix = f"{path}." if path else ""
         due = [entry for entry in pending if any(name.startswith(prefix) for name in entry[0])]
         pending[:] = [entry for entry in pending if not any(name.startswith(prefix) for name in entry[0])]
-        for names, requires_grad, owners in due:
-            # FSDP refuses scalars, and the reference must have the same shapes.
-            value = convert(torch.atleast_1d(skeleton.value_of(names[0])).to(device)).contiguous()
-            parameter = nn.Parameter(value, requires_grad)
+        if skeleton.stored:
+            trim_heap()
+        for names, shape, requires_grad, owners in due:
+            parameter = nn.Parameter(value_of(names[0], shape, shard, shards), requires_grad)
             for owner, attribute in owners:
                 setattr(owner, attribute, parameter)
 

@@ -14,7 +14,7 @@ from torch.torch_version import TorchVersion
 
 from distbench.errors import BadInput
 from distbench.parallel import lockstep
-from distbench.parallel.mesh import REPLICATE
+from distbench.parallel.mesh import REPLICATE, SHARD
 from distbench.parallel.strategy import Strategy, Unfilled
 
 # Nearly every model returns views, and each rank would say so at every phase. view_writes.py looks
@@ -35,7 +35,7 @@ class FSDP2(Strategy):
         mixed = fsdp.MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False)
         offload = fsdp.CPUOffloadPolicy() if self.settings.cpu_offload else fsdp.OffloadPolicy()
         for path in (*model.units, ""):
-            model.fill(path)
+            model.fill(path, self.mesh.coordinate(SHARD), self.mesh.size(SHARD))
             fsdp.fully_shard(
                 model.module.get_submodule(path),
                 mesh=self.mesh.device_mesh(),

@@ -24,7 +24,9 @@ class Unfilled:
 
     module: nn.Module
     units: list[str]  # paths, children before parents, without the root
-    fill: Callable[[str], None]  # gives values to the parameters below a path
+    # fill(path) gives values to the parameters below a path. fill(path, shard, shards) may keep to the rows
+    # of one shard.
+    fill: Callable[..., None]
     dtype: torch.dtype  # of the weights that forward sees
     has_unused_parameters: Callable[[], bool]  # takes a few passes, once the module is filled
 

@@ -9,15 +9,17 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from distbench.common.textfile import read_text
-from distbench.config.schema import Config
+from distbench.config.schema import Config, ModelConfig
 from distbench.data.corpus import read_pieces
 from distbench.errors import BadInput
+from distbench.models.repository import cached_files
+from distbench.models.stored import WEIGHT_FILES, in_safetensors
 from distbench.workload.sources import canonical_source, files_behind, with_imports
 
 UNREADABLE = "unreadable"
@@ -32,13 +34,7 @@ _REMOTE_CLASSES = (
     "Config",
     *(f"ModelFor{h}" for h in ("CausalLM", "MaskedLM", "Seq2SeqLM", "SpeechSeq2Seq")),
 )
-# In each list, transformers takes the first that exists.
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
+# transformers takes the first that exists.
 _TOKENIZER_FILES = (
     "tokenizer.json",
     "vocab.json",
@@ -55,15 +51,14 @@ def find_digests(config: Config) -> dict[str, str]:
     if config.data != "synthetic":
         readers["data"] = partial(_text, Path(config.data).expanduser())
     if model.hub:
-        readers["hub_config"] = partial(_hub_config, model.hub)
-        if config.data != "synthetic":
-            readers["tokenizer"] = partial(_tokenizer, model.hub)
-        if config.generates:
-            readers["end_tokens"] = partial(_end_tokens, model.hub)
-        if model.pretrained:
-            readers["weights"] = partial(_weights, model.hub)
-        if model.trust_remote_code:
-            readers["model_source"] = partial(_remote_code, model.hub)
+        on_hub = {
+            "hub_config": (True, _hub_config),
+            "tokenizer": (config.data != "synthetic", _tokenizer),
+            "end_tokens": (config.generates, _end_tokens),
+            "weights": (model.pretrained, _weights),
+            "model_source": (model.trust_remote_code, _remote_code),
+        }
+        readers |= {name: partial(read, model) for name, (wanted, read) in on_hub.items() if wanted}
     for name, function in (("model_source", model.build), ("batch_source", model.batch)):
         if function:
             readers[name] = partial(_own_code, function)
@@ -102,15 +97,10 @@ def _code(files: Iterable[Path]) -> Iterator[bytes]:
         yield repr(entry).encode()
 
 
-def _hub_file(hub: str, *names: str) -> Path:
+def _hub_file(model: ModelConfig, *names: str) -> Path:
     """The first of these that the folder, or the hub's local cache, holds."""
-    from huggingface_hub import try_to_load_from_cache
-
-    folder = Path(hub).expanduser()
-    for name in names:
-        found = folder / name if folder.is_dir() else try_to_load_from_cache(hub, name)
-        if isinstance(found, str | Path) and Path(found).is_file():
-            return Path(found)
+    if found := next(filter(None, map(cached_files(model).cached, names)), None):
+        return found
     raise FileNotFoundError(names[0])
 
 
@@ -127,68 +117,55 @@ def _canonical(content: object) -> bytes:
     return json.dumps(content, sort_keys=True).encode()
 
 
-def _hub_config(hub: str) -> Iterator[bytes]:
-    yield _canonical(_read_json(_hub_file(hub, "config.json")))
+def _hub_config(model: ModelConfig) -> Iterator[bytes]:
+    yield _canonical(_read_json(_hub_file(model, "config.json")))
 
 
-def _end_tokens(hub: str) -> Iterator[bytes]:
+def _end_tokens(model: ModelConfig) -> Iterator[bytes]:
     stored = {}
     with suppress(FileNotFoundError):
-        stored = _read_json(_hub_file(hub, "generation_config.json"))
+        stored = _read_json(_hub_file(model, "generation_config.json"))
     yield _canonical([stored.get(key) for key in _END_TOKEN_KEYS])
 
 
-def _tokenizer(hub: str) -> Iterator[bytes]:
+def _tokenizer(model: ModelConfig) -> Iterator[bytes]:
     with suppress(FileNotFoundError):  # some have no file, as that of ByT5
-        path = _hub_file(hub, *_TOKENIZER_FILES)
+        path = _hub_file(model, *_TOKENIZER_FILES)
         yield _canonical(_read_json(path)) if path.suffix == ".json" else path.read_bytes()
 
 
-def _remote_code(hub: str) -> Iterator[bytes]:
-    classes = _read_json(_hub_file(hub, "config.json")).get("auto_map", {})
+def _remote_code(model: ModelConfig) -> Iterator[bytes]:
+    classes = _read_json(_hub_file(model, "config.json")).get("auto_map", {})
     files = []
     for reference in filter(None, (classes.get(f"Auto{name}") for name in _REMOTE_CLASSES)):
         other_hub, _, path = reference.rpartition("--")
+        home = replace(model, hub=other_hub, revision=None) if other_hub else model
         with suppress(FileNotFoundError):  # that of a head which this run has not fetched
-            files.append(_hub_file(other_hub or hub, f"{path.partition('.')[0]}.py"))
+            files.append(_hub_file(home, f"{path.partition('.')[0]}.py"))
     return _code(with_imports(files))
 
 
-@dataclass(frozen=True, order=True)
-class _Stored:
-    """Where one tensor lies. A file of another format than safetensors counts as one tensor."""
-
-    label: str
-    path: Path
-    start: int
-    size: int
-
-
-def _weights(hub: str) -> Iterator[bytes]:
+def _weights(model: ModelConfig) -> Iterator[bytes]:
     """Every tensor's name, type and shape, and samples of the values, however the files divide them."""
-    first = _hub_file(hub, *_WEIGHT_FILES)
+    first = _hub_file(model, *WEIGHT_FILES)
     parts = set(_read_json(first)["weight_map"].values()) if first.suffix == ".json" else {first.name}
-    tensors = sorted(tensor for part in parts for tensor in _stored_tensors(_hub_file(hub, part)))
-    yield _canonical([tensor.label for tensor in tensors])
+    tensors = sorted(tensor for part in parts for tensor in _stored_tensors(_hub_file(model, part)))
+    yield _canonical([label for label, *_ in tensors])
     sampled = tensors[:: -(-len(tensors) // _MOST_WEIGHT_READS)]
     reads, share = _MOST_WEIGHT_READS // len(sampled), _MOST_WEIGHT_BYTES // len(sampled)
-    for tensor in sampled:
-        count, length = (1, tensor.size) if tensor.size <= share else (reads, share // reads)
-        with tensor.path.open("rb", buffering=0) as stream:
+    for _, path, start, size in sampled:
+        count, length = (1, size) if size <= share else (reads, share // reads)
+        with path.open("rb", buffering=0) as stream:
             for index in range(count):
-                stream.seek(tensor.start + (tensor.size - length) * index // max(count - 1, 1))
+                stream.seek(start + (size - length) * index // max(count - 1, 1))
                 yield stream.read(length)
 
 
-def _stored_tensors(path: Path) -> Iterator[_Stored]:
+def _stored_tensors(path: Path) -> list[tuple[str, Path, int, int]]:
+    """Each one's label, file, start and size. A file of another format than safetensors counts as one."""
     if path.suffix != ".safetensors":
-        yield _Stored(f"{path.name} {path.stat().st_size}", path, 0, path.stat().st_size)
-        return
-    # The library does not tell where a tensor's bytes lie. The header does, after its own length.
-    with path.open("rb") as stream:
-        length = int.from_bytes(stream.read(8), "little")
-        header = json.loads(stream.read(min(length, _MOST_JSON_CHARACTERS)))
-    for name, entry in header.items():
-        if name != "__metadata__":
-            start, end = entry["data_offsets"]
-            yield _Stored(f"{name} {entry['dtype']} {entry['shape']}", path, 8 + length + start, end - start)
+        return [(f"{path.name} {path.stat().st_size}", path, 0, path.stat().st_size)]
+    tensors = in_safetensors(path).items()
+    return [
+        (f"{name} {each.dtype} {list(each.shape)}", path, each.start, each.size) for name, each in tensors
+    ]

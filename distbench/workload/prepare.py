@@ -1,7 +1,9 @@
 """From a config to a workload. It checks everything that it can before any weight exists."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -33,7 +35,7 @@ _T = TypeVar("_T")
 def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None) -> Workload:
     """Raises BadInput for what cannot work on the ranks' device, or on the one that it stands for.
 
-    It never communicates, so the ranks need no process group.
+    It downloads no weights and never communicates, so the ranks need no process group.
     """
     device, target = ranks.device, stands_for or ranks.device
     config, notes = _suited_to(target, config)
@@ -44,8 +46,9 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
     strategy.check(config.trains)
     check_backend(config.compile, target, precision.name)
 
+    repository.is_on_hub(config.model)  # refuses a revision that would have no effect
     blueprint = replace(find_blueprint(config.model), needs_values=stands_for is None)
-    skeleton = build_skeleton(blueprint, config.seed, device)
+    skeleton = build_skeleton(blueprint, config.seed, device, to_fill=False)
     module = skeleton.module
     config = replace(config, model=with_known_quirks(config.model, module))
     layout = find_layout(module, config.model)
@@ -53,7 +56,8 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
     batches = find_batches(config, blueprint.kind, module, strategy.mesh.dp_size)
 
     def spare() -> nn.Module:
-        shallow = build_skeleton(blueprint, config.seed, device).module
+        # On the CPU, like the batch that probes it: a buffer on another device would fail the probe.
+        shallow = build_skeleton(blueprint, config.seed, torch.device("cpu"), to_fill=False).module
         keep_first_layers(shallow, layout, 1)
         return shallow
 
@@ -66,6 +70,7 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
         parameters=sum(p.numel() for p in module.parameters()),
         trainable_parameters=sum(p.numel() for p in module.parameters() if p.requires_grad),
         architecture=type(module).__name__,
+        revision=blueprint.commit,
         token_unit=batches.token_unit,
         changes=[
             *blueprint.changes,
@@ -109,13 +114,35 @@ def _in_turn(ranks: Ranks, mine: bool, work: Callable[[], _T]) -> _T | None:
 
 def fetch_model(config: Config) -> None:
     """Downloads into the hub's cache all that a run of this config reads, or raises BadInput."""
-    if not config.model.hub:
+    if not repository.is_on_hub(config.model):
         return
     from distbench.models import hub  # transformers takes seconds to import
 
-    hub.from_hub(config.model)
+    pretrained = hub.from_hub(config.model).pretrained
     if config.data != "synthetic":
         hub.load_tokenizer(config.model)
+    elif pretrained and config.generates:  # for the sample of its text, which a run can do without
+        with suppress(BadInput):
+            hub.load_tokenizer(config.model, needed=False)
+    if pretrained:
+        pretrained.fetch()
+
+
+def fetch_for_all(config: Config, ranks: Ranks) -> None:
+    """Rank 0 fetches the model, and then one rank of each host, whose cache may be another.
+
+    All ranks call it with a pinned config. After it, none of them asks the hub.
+    """
+    if not repository.is_on_hub(config.model):
+        return
+    from distbench.models import hub  # noqa: F401 (so that all ranks import it side by side)
+
+    link = repository.link_to(repository.find_files(config.model).name)
+    link.reopen()
+    _in_turn(ranks, ranks.rank == 0, partial(fetch_model, config))
+    link.waited_s = ranks.gather(link.waited_s)[0]  # what rank 0 has waited for in vain, no other does
+    _in_turn(ranks, ranks.rank > 0 and ranks.rank % ranks.local_size == 0, partial(fetch_model, config))
+    link.close()
 
 
 def _suited_to(device: torch.device, config: Config) -> tuple[Config, list[str]]:

@@ -34,13 +34,13 @@ def test_pretrained_weights_on_real_text_give_the_loss_of_plain_transformers(pai
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings", "save", "streamed"),
+    ("model_type", "settings", "save"),
     [
-        ("gpt2", {}, {"max_shard_size": "20KB"}, True),
-        ("mixtral", {"num_key_value_heads": 1, "intermediate_size": 16, "num_local_experts": 2}, {}, False),
+        ("gpt2", {}, {"max_shard_size": "20KB"}),
+        ("mixtral", {"num_key_value_heads": 1, "intermediate_size": 16, "num_local_experts": 2}, {}),
     ],
 )
-def test_local_checkpoint_trains_from_its_own_weights(pair, tmp_path, model_type, settings, save, streamed):
+def test_local_checkpoint_trains_from_its_own_weights(pair, tmp_path, model_type, settings, save):
     config = transformers.AutoConfig.for_model(model_type, **SMALL, **settings, initializer_range=0.5)
     model = transformers.AutoModelForCausalLM.from_config(config)
     model.save_pretrained(tmp_path, **save)
@@ -50,7 +50,7 @@ def test_local_checkpoint_trains_from_its_own_weights(pair, tmp_path, model_type
     tokens = torch.cat([batches.make(0, rank)["input_ids"] for rank in (0, 1)])
     assert result.status == "pass"
     assert result.quality.first_loss == pytest.approx(plain_loss(model, tokens), rel=1e-5)
-    assert any("whole model" in note for note in result.notes) != streamed
+    assert not any("whole model" in note for note in result.notes)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """recipe=tuned: which levers act, and the arithmetic of the chunked loss."""
 
 import copy
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -20,6 +21,16 @@ from distbench.workload.prepare import prepare
 
 def tuning(*overrides, ranks=2):
     return prepare(load_config([*TINY, "recipe=tuned", *overrides]), cpu_ranks(ranks)).recipe
+
+
+def test_the_levers_are_the_same_where_the_buffers_are_not_on_the_cpu():
+    """The meta device stands in for a GPU. BERT's position ids are a buffer, which the probe reads."""
+    config = load_config([*TINY, "recipe=tuned", "model=bert"])
+    elsewhere = prepare(
+        config, replace(cpu_ranks(2), device=torch.device("meta")), stands_for=torch.device("cpu")
+    )
+    assert "chunked_loss" in elsewhere.recipe.levers
+    assert elsewhere.recipe == prepare(config, cpu_ranks(2)).recipe
 
 
 class _Head(nn.Module):
