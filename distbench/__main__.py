@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from distbench.commands.arguments import read_arguments
-from distbench.common.console import complain
+from distbench.common.console import complain, guarding_stdout
 from distbench.config.schema import Config
 from distbench.errors import EXIT_BAD_INPUT, EXIT_GOOD, BadInput
 from distbench.guard.job import Job
@@ -27,7 +27,8 @@ def main(arguments: Sequence[str]) -> int:
     try:
         config = read_arguments(arguments)
         if isinstance(config, str):
-            print(config if first_on_host else "", end="", flush=True)
+            with guarding_stdout():
+                print(config if first_on_host else "", end="")
             return EXIT_GOOD
         if objection := objection_to_launcher(config.output_dir):
             if is_first_task():

@@ -45,7 +45,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
                 if head.startswith(magic):
                     raise BadInput(f"{path} is {kind}; save it as plain text")
             if not (encoding := find_encoding(head)):
-                raise BadInput(f"{path} is not a text file, or is damaged; save it as UTF-8")
+                raise BadInput(f"{path} is not a text file, is damaged or has null bytes; save it as UTF-8")
             raw.seek(0)
             try:
                 yield io.TextIOWrapper(raw, "utf_8_sig" if encoding == "utf_8" else encoding, "distbench-cut")

@@ -152,7 +152,11 @@ def _resolved(composed: DictConfig) -> Values:
     written: Any = OmegaConf.to_container(composed)
     for key in _OF_THE_MODEL:
         if written.get(key) is None:
-            composed[key] = written["model"].get(key)
+            if written["model"].get(key) is None:
+                raise BadInput(
+                    f"the file of model={written['model'].get('name')} sets no {key}; add it there"
+                )
+            composed[key] = written["model"][key]
     if written.get("steps") is None:  # only then may a GPU take more steps without being asked to
         composed.steps, composed.min_seconds = DEFAULT_STEPS, written.get("min_seconds")
     for key, text in leaves(written):

@@ -46,22 +46,23 @@ def find_file(name: str, config_dir: str | None) -> Path | None:
     """The one file that a name such as `model/llama` means."""
     stem = name.removesuffix(".yaml").removesuffix(".yml")
     places = [root / f"{stem}{suffix}" for root in search_path(config_dir) for suffix in _SUFFIXES]
-    first, *others = [path for path in places if path.is_file()] or [None]
-    if others:
-        rival = "a built-in file" if first and first.is_relative_to(conf_dir()) else first
-        raise BadInput(f"{others[-1]} has the name of {rival}, which would hide it; rename it")
-    return first
+    found = [path for path in places if path.is_file()]
+    if len(found) > 1:
+        rival = "a built-in file" if found[0] == places[0] else found[0]
+        raise BadInput(f"{found[-1]} has the name of {rival}, which would hide it; rename it")
+    return found[0] if found else None
 
 
 def read_yaml(path: Path) -> str:
     """The text of a file that holds keys and values, or nothing, and is small enough to load."""
     text = read_text(path, MAX_YAML_CHARACTERS)
-    with yaml_errors(path):
+    with yaml_errors(path, "; the file has no-break spaces, which YAML does not take" * ("\xa0" in text)):
         root = yaml.compose(text, yaml.SafeLoader)
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise BadInput(f"{path} must hold keys and values")
     # An alias counts each time that it is used, since loading copies it. It may even hold itself.
-    level, values = [root], 0
+    level: list[yaml.Node] = [root] if root else []
+    values = 0
     for _ in range(MAX_NESTING + 1):
         values += sum(len(node.value) for node in level if isinstance(node, yaml.CollectionNode))
         if values > MAX_YAML_VALUES:
@@ -72,7 +73,7 @@ def read_yaml(path: Path) -> str:
     return text
 
 
-def _children(node: yaml.Node | None) -> list[yaml.Node]:
+def _children(node: yaml.Node) -> list[yaml.Node]:
     if isinstance(node, yaml.MappingNode):
         return [value for _, value in node.value]
     return node.value if isinstance(node, yaml.SequenceNode) else []
@@ -83,7 +84,7 @@ def _too_deep(path: Path) -> BadInput:
 
 
 @contextmanager
-def yaml_errors(path: Path) -> Iterator[None]:
+def yaml_errors(path: Path, hint: str = "") -> Iterator[None]:
     """Turns a failure to parse `path` into BadInput, with the line if it is known."""
     try:
         yield
@@ -92,4 +93,5 @@ def yaml_errors(path: Path) -> Iterator[None]:
     except (yaml.YAMLError, OmegaConfBaseException, ValueError) as error:
         mark = getattr(error, "problem_mark", None)
         where = f" line {mark.line + 1}" if mark else ""
-        raise BadInput(f"{path}{where}: {getattr(error, 'problem', None) or first_line(error)}") from None
+        problem = getattr(error, "problem", None) or first_line(error)
+        raise BadInput(f"{path}{where}: {problem}{hint}") from None

@@ -129,7 +129,7 @@ class Setup:
     def typed(self) -> set[str]:
         """The keys to which the command line gave a value other than `auto`."""
         words = {word for result in self.results for word in result.arguments}
-        pairs = (word.lstrip("+").partition("=") for word in words)
+        pairs = (word.lstrip("+-").partition("=") for word in words)
         return {name for name, _, value in pairs if value != "auto"}
 
     def shown(self, name: str) -> str | None:

@@ -167,6 +167,8 @@ def test_users_primary_file(tmp_path):
         ("llama", "batch_size: 3", "name of a built-in file"),
         ("mine", "config:\n\thidden_size: 3", "line 2"),
         ("mine", "seq_len: 1\nseq_len: 2", "duplicate key seq_len"),
+        ("mine", "", "model=mine sets no batch_size"),
+        ("mine", "seq_len:\xa04\nwrap: auto", "no-break spaces"),
         ("mine", "- a", "keys and values"),
         ("mine", "defaults: [llama, _self_]\nwarp: [A]", "Did you mean model.wrap?"),
         ("mine", "build: a.b\nbatch: a.c\nseq_len: 4", "batch_size"),
@@ -175,7 +177,7 @@ def test_users_primary_file(tmp_path):
 )
 def test_users_bad_file(tmp_path, name, content, message):
     (tmp_path / "model").mkdir()
-    (tmp_path / "model" / f"{name}.yaml").write_text(content)
+    (tmp_path / "model" / f"{name}.yaml").write_text(content, "utf-8")
     with pytest.raises(BadInput) as refusal:
         load_config([f"model={name}"], str(tmp_path))
     assert message in str(refusal.value)
