@@ -16,4 +16,17 @@ def test_a_dry_run_checks_gpu_settings_without_a_gpu_and_writes_nothing(tmp_path
     assert [shared | {f"--nodes={n}"} <= set(words) for n, words in zip((1, 4), commands, strict=True)] == [
         True
     ] * 2
+    assert [word for word in commands[0] if word.startswith("--mem")] == ["--mem=0"]
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dry_run_of_one_job_names_its_folder_and_its_container_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    container = ("rank_prefix=apptainer exec 'my $(image).sif'", "--srun=--comment=a b")
+    assert cli.main(["submit", "model=toy", "output_dir=out", *container, "--dry-run"]) == 0
+    words = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    assert [word for word in words if word.startswith("output_dir=")] == [f"output_dir={tmp_path}/out"]
+    assert words[1:3] == [
+        "DISTBENCH_SRUN_OPTIONS='--comment=a b'",
+        "DISTBENCH_RANK_PREFIX=apptainer exec 'my $(image).sif'",
+    ]

@@ -1,8 +1,11 @@
 """`distbench sweep` and `distbench run`: real launches, and resuming them."""
 
+import errno
+import fcntl
 import json
 import os
 import signal
+from dataclasses import replace
 
 import pytest
 from launches import DISTBENCH, FAULTY, ONE_PROCESS, Launch, read_record, run_together, selected, wait_for
@@ -10,6 +13,7 @@ from made_points import points_of, store
 from reporting import table_rows
 
 from distbench import cli
+from distbench.results.store import load_result, save_result
 from distbench.workload.digests import find_digests
 
 
@@ -55,9 +59,17 @@ def refused(folder):
     ).finish()
 
 
+def ended_while_checking(folder):
+    launch = Launch(folder, *DISTBENCH, "sweep", *FAULTY, "model.config.fault=stall_in_build", "seed=1,2")
+    launch.await_fault()
+    launch.process.terminate()
+    return launch.finish(linger_s=5)
+
+
 @pytest.fixture(scope="module")
 def outcome(request, tmp_path_factory):
-    scenarios = {each.__name__: each for each in (interrupted_and_resumed, scaled, repeated, refused)}
+    everything = interrupted_and_resumed, scaled, repeated, refused, ended_while_checking
+    scenarios = {each.__name__: each for each in everything}
     return run_together(selected(scenarios, request), tmp_path_factory.mktemp("sweeps"), at_once=3)
 
 
@@ -109,6 +121,27 @@ def test_no_point_starts_if_a_later_one_cannot_work(outcome, name):
     assert launch.code == 2
     assert "distbench: at parallel=hsdp: parallel=hsdp cannot split 3 rank(s)" in launch.output
     assert not (launch.folder / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["ended_while_checking"])
+def test_a_sweep_that_is_ended_while_it_checks_leaves_no_process(outcome, name):
+    assert (outcome(name).code, outcome(name).left) == (-signal.SIGTERM, [])
+
+
+@pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_a_sweep_works_on_a_file_system_without_locks(number, tmp_path, monkeypatch, capsys):
+    def flock(*_):
+        raise OSError(number, os.strerror(number))
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    monkeypatch.setattr("distbench.jobs.supervise.on_ending_signals", lambda _: None)  # pytest keeps its own
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    keys = ("device=cpu", "nproc=1", "seed=0,1")
+    for point in points_of(tmp_path, *keys):
+        store(point, 100)
+        save_result(point.folder, replace(load_result(point.folder), owner=None))  # or it awaits pytest
+    assert cli.main(["sweep", "model=toy", *keys, f"output_dir={tmp_path}"]) == 0
+    assert "resuming: 0 of 2 point(s) left to run" in capsys.readouterr().err
 
 
 def test_a_resumed_sweep_warns_that_its_data_has_changed(tmp_path, capsys):

@@ -120,6 +120,9 @@ class Faulty(nn.Module):
 
 
 def build(fault="none", ranks=(0,), note=None):
+    if fault == "stall_in_build":
+        Path(f"fault-rank{RANK}").write_text(str(os.getpid()))
+        time.sleep(600)
     if note is not None and "RANK" in os.environ:
         seen = {"note": note, "arguments": sys.argv[1:]}
         kept = ("SLURM_NODEID", "MASTER_PORT", "TRITON_CACHE_DIR", "FROM_SETUP")

@@ -5,11 +5,12 @@ import time
 from dataclasses import replace
 
 import pytest
-from launches import run_together
+from launches import run_together, wait_for
 
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
 from distbench.guard.job import Job, first_record
+from distbench.guard.progress import ProgressLog
 from distbench.guard.verdict import Evidence, diagnose
 from distbench.results.owner import STALE_S
 from distbench.results.record import Arm
@@ -29,6 +30,14 @@ def test_a_job_summarises_what_it_saves_and_never_writes_once_closed(tmp_path):
     assert job.close().eager.step_ms == 5.0
     job.save()
     assert load_result(tmp_path).eager == Arm(samples_ms=[1.0, 3.0], step_ms=3.0)
+
+
+def test_progress_before_the_first_phase_says_that_the_run_is_starting(monkeypatch, capsys):
+    monkeypatch.setattr("distbench.guard.progress._HEARTBEAT_S", 0.05)
+    progress = ProgressLog(enabled=True)
+    said = wait_for(lambda: capsys.readouterr().err, 10)
+    progress.close()
+    assert said.splitlines()[0].endswith("] still starting")
 
 
 def test_jobs_of_the_same_second_never_share_a_folder(tmp_path, monkeypatch):
