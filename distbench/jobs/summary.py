@@ -84,7 +84,13 @@ def _series(row: PointResults) -> str:
     others = {key: text for key, text in row.point.varied.items() if key not in Role.LAUNCH.keys}
     # On a CPU, a rank's threads are its device.
     threads = result.environment.get("threads") if result.config.get("device") == "cpu" else None
-    return json.dumps([others, sorted(set(result.environment.get("devices", ()))), threads], sort_keys=True)
+    devices = sorted(set(result.environment.get("devices", ())))
+    return json.dumps([others, devices, threads, _chosen_batch(result)], sort_keys=True)
+
+
+def _chosen_batch(result: Result) -> int | None:
+    """What batch_size=auto became, which a point's label does not show."""
+    return result.config["batch_size"] if "batch_size" in result.chosen else None
 
 
 def print_summary(points: Sequence[Point], root: Path) -> bool:
@@ -92,6 +98,7 @@ def print_summary(points: Sequence[Point], root: Path) -> bool:
     rows = _fastest_first(points)
     columns: dict[str, tuple[list[float | None], Callable[[float], str]]] = {
         "ranks": ([row.point.world_size for row in rows], str),
+        "chosen batch": ([row.figure(_chosen_batch) for row in rows], "{:g}".format),
         "tokens/s": ([row.of_arm("tokens_per_s") for row in rows], "{:,.1f}".format),
         "step ms": ([row.of_arm("step_ms") for row in rows], "{:,.1f}".format),
         "speed-up": ([row.figure(lambda result: result.speedup) for row in rows], "{:.2f}x".format),

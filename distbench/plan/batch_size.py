@@ -9,7 +9,7 @@ from distbench.common.units import format_size
 from distbench.config.hardware import Hardware, data_sheet, parse_hardware
 from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.plan.estimate import make_plan
+from distbench.plan.estimate import make_plan, prepare_for
 from distbench.results.health import TOO_SMALL
 from distbench.results.plan import Plan
 
@@ -37,7 +37,7 @@ def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[i
     limit = _SHARE_OF_USABLE * hardware.usable_bytes
 
     def plan(rows: int) -> Plan:
-        # A text changes no shape, and would be read again for each plan.
+        # A text changes no shape.
         return make_plan(replace(config, batch_size=rows, data="synthetic"), hardware, world_size)
 
     rows = 2 if config.model.kind == "image_text" else 1  # a contrastive loss needs two
@@ -49,6 +49,9 @@ def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[i
         )
     reason = "that is the most that it chooses"
     while rows < LARGEST_BATCH:
+        if config.data != "synthetic" and not _text_is_enough(config, 2 * rows, hardware, world_size):
+            reason = f"the text is too short for {2 * rows}"
+            break
         larger = plan(2 * rows)
         if _needs(larger) > limit:
             reason = f"for {2 * rows}, {_memory(larger, limit)}"
@@ -58,6 +61,14 @@ def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[i
             break
         rows, best = 2 * rows, larger
     return rows, f"batch_size=auto chose {rows}: {reason}"
+
+
+def _text_is_enough(config: Config, rows: int, hardware: Hardware, world_size: int) -> bool:
+    try:
+        prepare_for(replace(config, batch_size=rows, steps=1, warmup=0), hardware, world_size)
+    except BadInput:  # any other fault of the file shows again when the run reads it
+        return False
+    return True
 
 
 def _with_rates(hardware: Hardware) -> Hardware:

@@ -30,10 +30,13 @@ def _fused_attention(
     query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
     if attn_mask is None and dtype != torch.float32 and query.shape[-1] == value.shape[-1]:
         return _aten._scaled_dot_product_flash_attention(query, key, value, dropout_p, is_causal)[0]
-    if (groups := query.shape[1] // key.shape[1]) > 1:
-        if dtype == torch.float32:  # no fused kernel of CUDA takes grouped queries in fp32
-            stores_scores = _aten._scaled_dot_product_attention_math
-            return stores_scores(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=True)[0]
+    groups = query.shape[1] // key.shape[1]
+    # No fused kernel of CUDA takes grouped queries in fp32, or a transposed mask such as T5's bias.
+    if (groups > 1 and dtype == torch.float32) or (attn_mask is not None and attn_mask.stride(-1) != 1):
+        stores_scores = _aten._scaled_dot_product_attention_math
+        with torch.autocast("cpu", enabled=False):
+            return stores_scores(query, key, value, attn_mask, dropout_p, is_causal, enable_gqa=groups > 1)[0]
+    if groups > 1:
         key, value = (tensor.repeat_interleave(groups, 1) for tensor in (key, value))
     bias = None if attn_mask is None else attn_mask.to(dtype).expand(*query.shape[:-1], key.shape[-2])
     return _aten._scaled_dot_product_efficient_attention(

@@ -66,7 +66,7 @@ def selectors_of(setup: Setup) -> dict[str, Any]:
     return {
         "dev": None if setup.unresolved("device") else settings["device"],
         "task": settings.get("task"),
-        "batch_size": settings.get("batch_size"),
+        "batch_size": 0 if settings.get("batch_size") == "auto" else settings.get("batch_size"),
         "backend": settings.get("compile.name"),
         "dtype": None if setup.unresolved("precision") else upstream_dtype(settings["precision"]),
         "shape": "dynamic" if settings.get("compile.dynamic") else "static",

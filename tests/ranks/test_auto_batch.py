@@ -34,6 +34,14 @@ def test_the_batch_stops_where_memory_does():
     assert found.reserved_memory_bytes <= 0.9 * card.usable_bytes < double.reserved_memory_bytes
 
 
+def test_the_batch_stops_where_the_text_does(tmp_path):
+    (text := tmp_path / "book.txt").write_text(
+        "word " * 300
+    )  # a step of 8 x 4 x 32 bytes, and not twice that
+    keys = ["model=llama", "size=tiny", "batch_size=auto", f"data={text}"]
+    assert plan_as_asked(load_config(keys), H100, 8).notes[0].endswith("chose 4: the text is too short for 8")
+
+
 def test_a_model_that_does_not_fit_gets_one_row_and_says_so():
     found = auto(replace(H100, memory="100MiB"))
     assert (found.config["batch_size"], found.fits) == (1, False)

@@ -1,17 +1,19 @@
-"""The manual against the product: its links resolve, its command lines parse, and it names every key."""
+"""The manual against the product: its links resolve, its examples parse and fit, and it names all keys."""
 
 import importlib
+import json
+import math
 import re
 import shlex
 import sys
 from dataclasses import fields
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path
 
 import pytest
 from paths import CHECKOUT
 
-from distbench.cli import COMMANDS
+from distbench.cli import COMMANDS, main
 from distbench.commands.arguments import read_arguments
 from distbench.config.grid import expand
 from distbench.config.hardware import Hardware
@@ -142,6 +144,37 @@ def test_command_lines_parse(name, readers_folder):
         except BadInput as error:
             refused[line] = str(error)
     assert refused == {}
+
+
+def examples_on_hardware():
+    """The lines that name a GPU and search nothing, as `plan` takes them, with the fewest ranks of each."""
+    fewest = {}
+    for line in command_lines("\n".join(PAGES.values())):
+        named = re.search(r"hardware=(\w+)|gpus.per.node=(\w+):|# on \d+ (\w+)s$", line)
+        if not named or " tune " in line:
+            continue
+        words = shlex.split(line, comments=True)
+        pairs = dict(
+            word.lstrip("-").replace("-per-", "_per_").split("=", 1) for word in words if "=" in word
+        )
+        counts = [pairs.get(key, "1") for key in ("world_size", "nodes")]
+        counts.append(pairs.get("nproc") or pairs.get("gpus_per_node", "1").rpartition(":")[2])
+        ranks = math.prod(min(map(int, count.split(","))) for count in counts)
+        if pairs.get("batch_size") == "auto":  # which fits if its first size does
+            pairs["batch_size"] = "1"
+        own = sorted(pairs.keys() & {"model", "parallel", *known_keys()} - {"output_dir", "device"})
+        for values in product(*(pairs[key].split(",") for key in own)):
+            keys = (f"hardware={named[named.lastindex].lower()}", *map("{}={}".format, own, values))
+            keys = tuple(key for key in keys if key != "parallel=fsdp")  # the default
+            fewest[keys] = min(ranks, fewest.get(keys, ranks))
+    return [" ".join([*keys, f"world_size={ranks}"]) for keys, ranks in fewest.items()]
+
+
+@pytest.mark.parametrize("keys", examples_on_hardware())
+def test_an_example_fits_its_hardware(keys, readers_folder, capsys):
+    assert main(["plan", "--json", "--config-dir", "myconf", *keys.split()]) == 0
+    too_large = keys == "hardware=h100 model=llama3_70b world_size=64"  # the guide shows that it is
+    assert json.loads(capsys.readouterr().out)["fits"] != too_large
 
 
 def test_every_command_has_an_example():

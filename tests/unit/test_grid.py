@@ -12,6 +12,7 @@ from distbench.config.compose import choices, load_config
 from distbench.config.grid import named_sweeps
 from distbench.jobs.points import compose_points
 from distbench.jobs.summary import print_summary
+from distbench.results.store import load_result, save_result
 
 
 @pytest.mark.parametrize(
@@ -114,6 +115,21 @@ def test_the_table_ranks_good_runs_and_scales_only_like_with_like(tmp_path, caps
         "- seed=1 nproc=4 not run 4 - - -",
     ]
     assert "seed=0 nproc=4: OOM on rank 1: [red] [2Jfull" in output
+
+
+def test_automatic_batches_are_shown_and_scale_only_if_they_are_equal(tmp_path, capsys):
+    points = points_of(tmp_path, "device=cpu", "batch_size=auto", "nproc=1,2,4")
+    for point, rate, rows in zip(points, (100, 150, 800), (8, 8, 16), strict=True):
+        store(point, rate)
+        result = load_result(point.folder)
+        result.chosen, result.config["batch_size"] = ["batch_size"], rows
+        save_result(point.folder, result)
+    print_summary(points, tmp_path)
+    assert [" ".join(row) for row in table_rows(capsys.readouterr().out)] == [
+        "1 nproc=4 pass 4 16 800.0 10.0 -",
+        "2 nproc=2 pass 2 8 150.0 10.0 75%",
+        "3 nproc=1 pass 1 8 100.0 10.0 100%",
+    ]
 
 
 def test_repeats_give_their_median(tmp_path, capsys):
