@@ -62,7 +62,7 @@ def test_hsdp_on_4_ranks(quartet):
 def test_start_up_memory_grows_with_the_shard(quartet):
     """At a third of the depth; benchmarks/startup_memory.py does the whole model."""
     overrides = ["model=gpt2_large", "model.config.n_layer=12"]
-    for peak, shard, largest_unit in quartet.call(startup_memory.measure, overrides):
+    for peak, shard, largest_unit, _ in quartet.call(startup_memory.measure, overrides):
         assert largest_unit == 4 * (50257 + 1024 + 2) * 1280
         assert shard < peak <= 1.2 * (shard + largest_unit)
 

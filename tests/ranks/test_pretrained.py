@@ -1,11 +1,11 @@
 """Pretrained weights are those of `from_pretrained`, and a rank reads only its own rows of them."""
 
 import json
-from pathlib import Path
+import sys
 from unittest import mock
 
-import psutil
 import pytest
+import startup_memory
 import torch
 import transformers
 from hub_models import EXPERTS, checkpoint, hub
@@ -13,11 +13,9 @@ from ranks_pool import cpu_ranks, live
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 
-from distbench.compile.compiler import Compiler
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
 from distbench.models import conversions
-from distbench.workload.assemble import build_model
 from distbench.workload.prepare import prepare
 
 SAFETENSORS = "model.safetensors"
@@ -130,25 +128,16 @@ def test_a_checkpoint_from_before_torch_had_archives_is_loaded_whole_with_a_note
     assert any("whole model" in note for note in by_rank[0][2])
 
 
-def bytes_read(ranks, overrides):
-    """While it checks the model, and while it builds it."""
-    with live(ranks, overrides):  # for the imports
-        config, counts = load_config(["device=cpu", *overrides]), []
-    counts.append(psutil.Process().io_counters().read_chars)
-    workload = prepare(config, ranks)
-    counts.append(psutil.Process().io_counters().read_chars)
-    build_model(workload, Compiler(config.compile))
-    return counts[1] - counts[0], psutil.Process().io_counters().read_chars - counts[1]
+def measure_experts(ranks, folder):
+    full, tiny = (startup_memory.save_experts(ranks, str(folder), *size) for size in ((256, 8), (16, 1)))
+    return startup_memory.measure(ranks, full, tiny)
 
 
-@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs the kernel's count of bytes read")
-def test_a_rank_reads_its_half_and_a_check_reads_no_values(pair, tmp_path):
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 4096, "num_local_experts": 4}
-    checkpoint(tmp_path, "mixtral", **sizes)
-    size = (tmp_path / SAFETENSORS).stat().st_size
-    for checking, building in pair.call(bytes_read, pretrained(tmp_path)):
-        assert checking < 0.02 * size
-        assert building == pytest.approx(size / 2, rel=0.05)
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's counts")
+def test_a_rank_reads_its_shard_alone_and_holds_little_more(pair, tmp_path):
+    for peak, shard, largest_unit, read in pair.call(measure_experts, tmp_path):
+        assert read == pytest.approx(shard / 2, rel=0.02)  # it is stored in bf16
+        assert peak < 1.1 * (shard + largest_unit) < 2 * shard
 
 
 UP = "model.layers.0.mlp.up_proj.weight"
