@@ -8,10 +8,28 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
+import chardet
+
 from distbench.common.console import complain
-from distbench.common.encoding import HEAD_BYTES, NAMES, find_encoding
 from distbench.errors import BadInput
 
+HEAD_BYTES = 2**22  # which tell the encoding, since a corpus may be larger than memory
+# The candidates, and their usual names. Given all that it has, chardet takes short text for rare encodings.
+_ENCODINGS = {
+    "ascii": None,
+    "utf-8": None,
+    "utf-8-sig": None,
+    "utf-16": "UTF-16",
+    "utf-16-le": "UTF-16",
+    "utf-16-be": "UTF-16",
+    "utf-32": "UTF-32",
+    "cp1252": "Windows-1252",
+    "cp932": "Shift-JIS",
+    "gb18030": "GBK",
+    "cp949": "EUC-KR",
+    "cp1251": "Windows-1251",
+    "koi8-r": "KOI8-R",
+}
 _NOT_TEXT = {
     b"\x1f\x8b": "a gzip file",
     b"PK\x03\x04": "a zip or Office file",
@@ -44,11 +62,16 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
             for magic, kind in _NOT_TEXT.items():
                 if head.startswith(magic):
                     raise BadInput(f"{path} is {kind}; save it as plain text")
-            if not (encoding := find_encoding(head)):
+            found = chardet.detect(
+                head, max_bytes=HEAD_BYTES, include_encodings=_ENCODINGS, compat_names=False
+            )
+            # Token ids, as nanoGPT stores them in .bin files, would pass for UTF-16.
+            if path.suffix == ".bin" or (not found["encoding"] and b"\0" in head[:4096]):
                 raise BadInput(f"{path} is not a text file, is damaged or has null bytes; save it as UTF-8")
+            encoding = found["encoding"] if _ENCODINGS.get(found["encoding"] or "") else "utf-8-sig"
             raw.seek(0)
             try:
-                yield io.TextIOWrapper(raw, "utf_8_sig" if encoding == "utf_8" else encoding, "distbench-cut")
+                yield io.TextIOWrapper(raw, encoding, "distbench-cut")
             except UnicodeDecodeError as error:
                 place = raw.tell() - len(error.object) + error.start
                 raise BadInput(
@@ -60,7 +83,7 @@ def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
 
 def encoding_note(path: Path, stream: io.TextIOWrapper) -> str | None:
     """Names any encoding but UTF-8, since it is a guess that the user must be able to check."""
-    name = NAMES.get(stream.encoding)
+    name = _ENCODINGS[stream.encoding]
     return name and f"{path} is not UTF-8, and was read as {name}"
 
 
@@ -95,7 +118,7 @@ def encode_like(path: Path, text: str) -> bytes:
     with suppress(UnicodeError):
         if stored.decode(encoding).encode(encoding) == stored:
             return text.encode(encoding)
-    raise BadInput(f"{path} cannot be written back as {NAMES[encoding]} without loss; save it as UTF-8")
+    raise BadInput(f"{path} cannot be written back as {_ENCODINGS[encoding]} without loss; save it as UTF-8")
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from distbench.common.encoding import HEAD_BYTES
+from distbench.common.textfile import HEAD_BYTES
 from distbench.data.corpus import corpus_notes, read_pieces, read_tokens
 from distbench.errors import BadInput
 
@@ -100,10 +100,27 @@ def test_another_encoding_gives_the_tokens_of_its_utf8_twin_and_is_named(tmp_pat
 
 
 @pytest.mark.parametrize(
-    "text", ["ações não são\n", "déjà vu à côté\n" * 200, "±5 µs\n", "# модель\nsteps: 3\n"]
+    "text",
+    ["ações não são\n", "déjà vu à côté\n" * 200, "±5 µs\n", "# модель\nsteps: 3\n", "\x1b[1mé\x1b[0m\n"],
 )
 def test_utf8_is_never_taken_for_an_encoding_that_looks_tidier(tmp_path, text):
     (tmp_path / "a.txt").write_text(text, "utf-8")
+    assert read(tmp_path / "a.txt") == text
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("ações não são\n", "cp1252"),
+        ("déjà vu à côté\n" * 200, "cp1252"),
+        ("# модель\nsteps: 3\n", "cp1251"),
+        ("# модель\nsteps: 3\n", "koi8_r"),
+        (KOREAN + "똠방각하\n", "cp949"),
+    ],
+    ids=range(5),
+)
+def test_a_code_page_is_told_from_a_few_words(tmp_path, text, encoding):
+    (tmp_path / "a.txt").write_text(text, encoding)
     assert read(tmp_path / "a.txt") == text
 
 
@@ -113,6 +130,12 @@ def test_a_file_that_is_cut_inside_a_character(tmp_path, encoding, size):
     text = JAPANESE * (size // len(JAPANESE.encode(encoding))) + "終わり"
     (tmp_path / "a.txt").write_bytes(text.encode(encoding)[:-1])
     assert "".join(read_pieces(tmp_path / "a.txt")) == text[:-1] + "\n"
+
+
+def test_utf8_may_begin_beyond_the_sample(tmp_path):
+    text = "plain words\n" * (HEAD_BYTES // 10) + "café\n"
+    (tmp_path / "a.txt").write_text(text, "utf-8")
+    assert ("".join(read_pieces(tmp_path / "a.txt")), corpus_notes(tmp_path / "a.txt")) == (text, [])
 
 
 def test_utf8_of_one_long_line_without_a_space(tmp_path):
