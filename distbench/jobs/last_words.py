@@ -13,6 +13,7 @@ from distbench.common.console import one_line
 _TAIL_BYTES = 16_384
 _MOST_LINES = 3
 _COMPLAINT = re.compile(r"^(?:\d+: )?distbench: (.*)", re.MULTILINE)  # srun --label numbers the lines
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
 # srun says this after any failure of a task, so it shows only the effect.
 _EFFECT = re.compile(
     r"task[s]? [\d,-]+: Exited with exit code|^srun: (launch/slurm: |Terminating |First task)"
@@ -53,6 +54,7 @@ def complaint(output: str) -> str | None:
 
 
 def last_words(output: str) -> str:
-    lines = [line for line in output.splitlines() if line.strip()]
+    # Each node says the same, and some container runtimes say it in colour.
+    lines = list(dict.fromkeys(line for line in _COLOUR.sub("", output).splitlines() if line.strip()))
     telling = [line for line in lines if not _EFFECT.search(line)] or lines
     return complaint(output) or " | ".join(map(one_line, telling[-_MOST_LINES:])) or "(nothing)"
