@@ -99,9 +99,9 @@ class Checker:
     def fetch_models(self, configs: Sequence[Config]) -> None:
         """Fills the hub's cache, which nodes without internet cannot do for themselves."""
         wanted = {
-            repr([replace(config.model, config={}), config.data != "synthetic"]): config
+            repr([replace(config.model, config={}), config.data != "synthetic", config.task]): config
             for config in configs
-            if config.model.hub
+            if config.model.hub and not os.path.isdir(config.model.hub)
         }
         for config in wanted.values():
             say(f"fetching {config.model.hub}, unless it is in the cache")

@@ -1,6 +1,10 @@
 """`distbench submit` as far as it goes without SLURM."""
 
+import os
 import shlex
+
+from hub_mock import NAME, HubMock
+from hub_models import checkpoint, hub
 
 from distbench import cli
 
@@ -30,3 +34,18 @@ def test_a_dry_run_of_one_job_names_its_folder_and_its_container_once(tmp_path, 
         "DISTBENCH_SRUN_OPTIONS='--comment=a b'",
         "DISTBENCH_RANK_PREFIX=apptainer exec 'my $(image).sif'",
     ]
+
+
+def test_the_weights_are_in_the_cache_before_sbatch_is_called_but_not_after_a_dry_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    checkpoint(tmp_path / "model")
+    # The test cluster cannot reach the hub, so this stands for sbatch. It fails without the weights.
+    (tmp_path / "sbatch").write_text("#!/bin/sh\nls home/hub/*/snapshots/*/model.safetensors && echo 7\n")
+    (tmp_path / "sbatch").chmod(0o755)
+    with HubMock(tmp_path / "home") as server:
+        server.publish(tmp_path / "model")
+        for name, value in (server.environment | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}).items():
+            monkeypatch.setenv(name, value)
+        command = ["submit", *hub(NAME, "model.pretrained=true"), "output_dir=out"]
+        assert (cli.main([*command, "--dry-run"]), "model.safetensors" in server.sent) == (0, False)
+        assert (cli.main(command), server.sent.count("model.safetensors")) == (0, 1)

@@ -28,7 +28,7 @@ AWKWARD = 'a b "c" [d] $(touch ran) `touch ran` $$ $local_rank ; * é'
 FOLDER = "out %j $(touch ran) 'x'"
 RELEASED_FILE = FIXTURES / "distbench_v1.sbatch"  # as users copied it from the first release
 # The ranks of each node get their own users, mounts and process ids, as in a container.
-CONTAINER = "unshare --map-current-user --mount-proc --pid --fork"
+CONTAINER = "prlimit --nofile=500:4000 unshare --map-current-user --mount-proc --pid --fork"
 
 
 def submit(cluster, folder, *arguments, **environment):
@@ -123,6 +123,7 @@ def preempted(cluster, folder):
     wait_for((folder / "waited").exists)
     cluster.ask("sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap=true")
     cluster.await_job(launch.job)
+    launch.facts = cluster.facts(launch.job)
     return launch
 
 
@@ -219,6 +220,7 @@ def test_each_rank_gets_its_node_the_set_up_and_the_arguments_unchanged(outcome,
         assert f"model.config.note='{AWKWARD}'" in seen["arguments"]
         assert seen["python"] == str(launch.folder / "the image/bin/python")
         assert seen["first_process"][:3] == [seen["python"], "-m", "distbench.jobs.torchrun"]
+        assert seen["open_files"] == [4000, 4000]  # of torchrun, whose store has a socket for each rank
         assert seen["environment"] == {
             "SLURM_NODEID": str(rank),
             "MASTER_PORT": str(20000 + int(launch.job)),
@@ -270,6 +272,7 @@ def test_a_preempted_job_is_killed_and_runs_again_without_waiting_out_its_grace_
     assert (record["status"], record["environment"]["slurm"]["restart_count"]) == ("unchecked", "1")
     attempt = json.loads((launch.out / "attempt-1.json").read_text())
     assert (attempt["status"], attempt["error"]["message"]) == ("killed", "received SIGTERM")
+    assert launch.facts["PreemptTime"] == "None"  # or any later death would requeue it for ever
 
 
 @pytest.mark.parametrize("name", ["cancelled"])
@@ -285,7 +288,8 @@ def test_a_whole_node_has_all_its_cores_and_memory_whatever_job_sent_it(outcome,
     step = dict(word.partition("=")[::2] for word in (launch.folder / "step.txt").read_text().split())
     assert (step["CPUs"], step["SLURM_CPUS_ON_NODE"], step["DISTBENCH_NPROC"]) == ("4", "4", "1")
     assert "SLURM_GPUS_PER_NODE" not in step
-    assert "mem=62.50G" in launch.facts["TRES"].replace("64000M", "62.50G")
+    assert launch.facts["MinMemoryNode"] == "0"
+    assert {"mem=62.50G", "mem=64000M"} & set(launch.facts["TRES"].split(","))
     assert launch.facts["TresPerNode"].endswith("gpu:a100:1")
 
 

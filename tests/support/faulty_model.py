@@ -128,6 +128,7 @@ def build(fault="none", ranks=(0,), note=None):
         kept = ("SLURM_NODEID", "MASTER_PORT", "TRITON_CACHE_DIR", "FROM_SETUP")
         seen["environment"] = {name: os.environ.get(name) for name in kept}
         seen["python"], seen["first_process"] = sys.executable, psutil.Process(1).cmdline()
+        seen["open_files"] = psutil.Process(os.getppid()).rlimit(resource.RLIMIT_NOFILE)
         Path(f"seen-rank{RANK}.json").write_text(json.dumps(seen))
     return Faulty(fault if RANK in ranks else "none")
 
