@@ -2,10 +2,12 @@
 
 import dataclasses
 from typing import Any
+from unittest import mock
 
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.cache_utils import StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from distbench.config.schema import GENERATING_KINDS, Config, GenerateConfig
@@ -17,6 +19,7 @@ from distbench.models.layout import is_encoder_decoder
 CACHE = (
     "cache" if "cache" in {f.name for f in dataclasses.fields(CausalLMOutputWithPast)} else "past_key_values"
 )
+_LAZY_INITIALIZATION = StaticLayer.lazy_initialization
 _SPECIAL_TOKENS = ("bos_token_id", "decoder_start_token_id", "pad_token_id", "eos_token_id")
 
 
@@ -100,11 +103,20 @@ def generate(
     generator: Any, prompts: Batch, settings: transformers.GenerationConfig, **options: Any
 ) -> Tensor:
     """The new tokens alone. Not the model's own method: Whisper's wraps this one in a loop over audio."""
-    with torch.no_grad():
+    with torch.no_grad(), mock.patch.object(StaticLayer, "lazy_initialization", _initialize_layer):
         sequences = transformers.GenerationMixin.generate(
             generator, **prompts, generation_config=settings, **options
         )
     return sequences[:, 1 if is_encoder_decoder(generator) else prompts["input_ids"].shape[1] :]
+
+
+def _initialize_layer(layer: Any, key_states: Tensor, value_states: Tensor) -> None:
+    """Keeps the values' dtype. transformers 5.17 gives them that of the keys, which differs under amp."""
+    _LAZY_INITIALIZATION(layer, key_states, value_states)
+    if layer.values.dtype != value_states.dtype:
+        keys = layer.keys
+        _LAZY_INITIALIZATION(layer, key_states.to(value_states.dtype), value_states)
+        layer.keys = keys
 
 
 class _Shell(transformers.PreTrainedModel, transformers.GenerationMixin):
