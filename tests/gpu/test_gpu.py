@@ -54,3 +54,20 @@ def test_cuda_graphs_are_replayed(gpus):
     assert result.status == "pass"
     with open(f"{result.config['output_dir']}/trace-rank0.json") as trace:
         assert "cudaGraphLaunch" in trace.read()
+
+
+@pytest.mark.parametrize("precision", ["bf16", "amp"])
+def test_generation_replays_cuda_graphs_and_skips_none(gpus, precision):
+    keys = ("task=generate", "generate.max_new_tokens=4", "parallel=none", f"precision={precision}")
+    result = gpus.benchmark("model=llama", "compile=inductor", "compile.mode=reduce-overhead", *keys)
+    assert (result.status, result.compile.cuda_graphs.skips) == ("pass", 0)
+    assert result.compile.cuda_graphs.replays >= result.compiled.compiled_calls
+
+
+def test_a_result_describes_the_gpu(gpus):
+    result = gpus.benchmark("model=llama", "compile=none", "precision=fp32")
+    known = result.environment
+    assert known["tf32"] == {"matmul": False, "convolution": False}
+    assert known["device_memory_bytes"] == torch.cuda.get_device_properties(0).total_memory
+    assert {"driver", "cudnn"} <= known["versions"].keys() or torch.version.hip
+    assert (result.attention_kernels, result.eager.alloc_retries) == (["math"], 0)

@@ -192,3 +192,18 @@ def test_cuda_graphs_get_one_cache_at_a_fixed_address(pair, model, backend):
     result, passes = pair.call(with_kept_cache, [f"model={model}", f"compile={backend}"])[0]
     assert (result.status, result.accuracy.tokens_matching) == ("pass", result.accuracy.tokens_compared)
     assert len(passes) > 12 and set(passes) == {(passes[0][0], True)}
+
+
+def test_amp_generates_where_the_cache_gives_values_the_dtype_of_the_keys(monkeypatch):
+    own = decoding._LAZY_INITIALIZATION
+
+    def as_in_older_releases(layer, keys, values):
+        own(layer, keys, values.to(keys.dtype))
+
+    monkeypatch.setattr(decoding, "_LAZY_INITIALIZATION", as_in_older_releases)
+    keys = ["model=llama", "task=generate", "precision=amp", "parallel=none", "generate.max_new_tokens=3"]
+    workload = prepare(load_config([*TINY, "compile=none", *keys]), cpu_ranks(1))
+    with compiling(workload.config.compile, blocks=2) as compiler:
+        task = make_task(build_model(workload, compiler), workload)
+    [batch] = workload.step_batches(0)
+    assert task.free_run(batch, plain=False) == task.free_run(batch, plain=True)
