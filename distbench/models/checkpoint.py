@@ -32,6 +32,9 @@ class Checkpoint:
             )
         self._contents: dict[bool, Contents | None] = {}  # by whether all files were here
 
+    def is_here(self) -> bool:
+        return all(map(self._files.cached, self._names))
+
     def fetch(self) -> None:
         """Downloads what the cache lacks."""
         lacking = [name for name in self._names if not self._files.cached(name)]
@@ -44,7 +47,7 @@ class Checkpoint:
 
     def contents(self) -> Contents | None:
         """Downloads no weights. None if only transformers can read them, or only once they are here."""
-        here = all(map(self._files.cached, self._names))
+        here = self.is_here()
         if here not in self._contents:
             stored = stored_tensors(self._files, self._names)
             self._contents[here] = None if stored is None else self._match(stored, here)

@@ -73,10 +73,7 @@ class Snapshot(Folder):
     def find(self, file: str, needed: bool = True) -> Path | None:
         if self._knows_of(file) or not self._hub_answers(needed):
             return self.cached(file)
-        with (
-            self._asking(),
-            suppress(errors.RemoteEntryNotFoundError if needed else errors.EntryNotFoundError),
-        ):
+        with self._asking(), suppress(errors.RemoteEntryNotFoundError if needed else OSError):
             return Path(huggingface_hub.hf_hub_download(self.name, file, revision=self.commit))
         return None
 
@@ -98,8 +95,7 @@ class Snapshot(Folder):
     def header(self, file: str) -> dict[str, tuple[str, list[int]]]:
         """The dtype and shape of each tensor of a safetensors file, of which it reads only the start."""
         with self._asking() as api:
-            found = api.parse_safetensors_file_metadata(self.name, file, revision=self.commit)
-        return {key: (tensor.dtype, tensor.shape) for key, tensor in found.tensors.items()}
+            return _read_header(api.endpoint, self.name, self.commit, file)
 
     def _knows_of(self, file: str) -> bool:
         """Whether the cache holds the file, or the hub's word that there is none."""
@@ -166,6 +162,7 @@ class Link:
         self.answered, self.waited_s = False, float("inf")
 
     def reopen(self) -> None:
+        """For a process that starts another run."""
         if self.waited_s == float("inf"):
             self.waited_s = 0
 
@@ -187,6 +184,10 @@ def is_on_hub(model: ModelConfig) -> bool:
     return True
 
 
+def hub_id(model: ModelConfig) -> str:
+    return str(model.hub).rstrip("/")
+
+
 def is_commit(revision: str | None) -> bool:
     return bool(revision and re.fullmatch("[0-9a-f]{40}", revision))
 
@@ -195,7 +196,7 @@ def find_files(model: ModelConfig) -> Folder:
     assert model.hub
     if not is_on_hub(model):
         return Folder(str(Path(model.hub).expanduser()))
-    name, revision = str(Path(model.hub)), model.revision or None
+    name, revision = hub_id(model), model.revision or None
     try:
         huggingface_hub.hf_hub_url(name, CONFIG)
     except errors.HFValidationError as error:
@@ -207,7 +208,7 @@ def cached_files(model: ModelConfig) -> Folder:
     """Asks nobody. A branch stands for the commit that this process has found for it, or else the cache."""
     if not is_on_hub(model):
         return find_files(model)
-    name, revision = str(Path(str(model.hub))), model.revision or None
+    name, revision = hub_id(model), model.revision or None
     return Snapshot(name, link_to(name).commits.get(revision, revision))
 
 
@@ -225,6 +226,12 @@ def offline() -> Iterator[None]:
 def _list_files(endpoint: str, name: str, commit: str) -> set[str]:
     info = huggingface_hub.HfApi(endpoint).model_info(name, revision=commit, timeout=PATIENCE_IN_NEED_S)
     return {file.rfilename for file in info.siblings or ()}
+
+
+@cache  # each point of a sweep is checked against the same files
+def _read_header(endpoint: str, name: str, commit: str, file: str) -> dict[str, tuple[str, list[int]]]:
+    found = huggingface_hub.HfApi(endpoint).parse_safetensors_file_metadata(name, file, revision=commit)
+    return {key: (tensor.dtype, tensor.shape) for key, tensor in found.tensors.items()}
 
 
 def _within(seconds: float, call: Callable[[], _T]) -> _T:
@@ -254,9 +261,11 @@ def _refusal(name: str, revision: str | None, error: BaseException) -> BadInput:
         return BadInput(f"model.revision={revision} is no branch, tag or commit of {name}")
     if isinstance(error, errors.RemoteEntryNotFoundError):
         return BadInput(f"{name} lacks a file that a model of transformers has: {_last_part(error)}")
-    if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+    status = error.response.status_code if isinstance(error, errors.HfHubHTTPError) else None
+    if status in (401, 403, 404):
         return BadInput(
-            f"model.hub={name} is neither a folder nor a model on the hub; if it is private, {log_in}"
+            f"model.hub={name} is no folder, and the hub refuses it with HTTP {status}; "
+            f"check the name, and if the model is private, {log_in}"
         )
     command = f"hf download {name}" + (f" --revision {revision}" if revision else "")
     return BadInput(

@@ -47,6 +47,7 @@ class Contents:
 
 
 class Pretrained(Protocol):
+    def is_here(self) -> bool: ...
     def fetch(self) -> None: ...
     def contents(self) -> Contents | None: ...
     def load_whole(self) -> nn.Module: ...
@@ -82,7 +83,7 @@ def mix_seed(*parts: int) -> int:
 
 
 def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device, to_fill: bool = True) -> Skeleton:
-    """One that is not `to_fill` only shows the model's structure, and downloads and loads no weights."""
+    """One that is not `to_fill` only shows the model's structure, and downloads no weights."""
 
     def construct(real: Container[int] | None) -> nn.Module:
         seed_everything(seed, 0)
@@ -92,6 +93,8 @@ def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device, to_fil
     if pretrained and to_fill:
         pretrained.fetch()
     contents = pretrained.contents() if pretrained else None
+    # What loads whole shows its structure only then, since transformers may untie two of its weights.
+    load_whole = pretrained.load_whole if pretrained and pretrained.is_here() else None
     draws = blueprint.needs_values and not (contents and contents.complete)
     try:
         module = construct(real=())
@@ -102,11 +105,12 @@ def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device, to_fil
         if is_out_of_memory(error):
             raise
         # If the fault is not the meta device's, this second build raises it again.
-        whole = pretrained.load_whole() if pretrained and to_fill else construct(real=None)
+        whole = load_whole() if load_whole else construct(real=None)
         return _from_whole(whole, f"its constructor needs real weights ({first_line(error, 80)})")
     if pretrained and not contents:
-        whole = pretrained.load_whole() if to_fill else module
-        return _from_whole(whole, "only transformers can read its checkpoint")
+        return _from_whole(
+            load_whole() if load_whole else module, "only transformers can read its checkpoint"
+        )
     value_of = _RandomWeights(blueprint, seed, device, module).value_of if draws else module.get_parameter
     return _from_checkpoint(module, contents, value_of, to_fill) if contents else Skeleton(module, value_of)
 

@@ -93,7 +93,10 @@ def pin_revision(config: Config, ranks: Ranks) -> Config:
 
     All ranks call it. Rank 0 asks the hub and tells the others, unless the revision is a commit already.
     """
-    if not repository.is_on_hub(config.model) or repository.is_commit(config.model.revision):
+    if not repository.is_on_hub(config.model):
+        return config
+    repository.link_to(repository.hub_id(config.model)).reopen()
+    if repository.is_commit(config.model.revision):
         return config
     commit = _in_turn(ranks, ranks.rank == 0, lambda: repository.find_files(config.model).commit)
     return replace(config, model=replace(config.model, revision=commit))
@@ -137,8 +140,7 @@ def fetch_for_all(config: Config, ranks: Ranks) -> None:
         return
     from distbench.models import hub  # noqa: F401 (so that all ranks import it side by side)
 
-    link = repository.link_to(repository.find_files(config.model).name)
-    link.reopen()
+    link = repository.link_to(repository.hub_id(config.model))
     _in_turn(ranks, ranks.rank == 0, partial(fetch_model, config))
     link.waited_s = ranks.gather(link.waited_s)[0]  # what rank 0 has waited for in vain, no other does
     _in_turn(ranks, ranks.rank > 0 and ranks.rank % ranks.local_size == 0, partial(fetch_model, config))

@@ -54,10 +54,12 @@ def gemma3(folder):
     assert "language_model.model.norm.weight" in load_file(folder / SAFETENSORS)
 
 
-def pickled(folder, **save):
+def pickled(folder, tied=True, **save):
     """In two files, with tied weights, a transposed one, and one that starts inside its storage."""
     state = checkpoint(folder, tie_word_embeddings=True).state_dict()
     (folder / SAFETENSORS).unlink()
+    if not tied:
+        state["lm_head.weight"] = -state["lm_head.weight"]
     turned, inside = (f"model.layers.0.mlp.{name}_proj.weight" for name in ("up", "down"))
     state[turned] = state[turned].T.contiguous().T
     state[inside] = torch.cat([-state[inside], state[inside]])[len(state[inside]) :]
@@ -122,7 +124,7 @@ def test_each_replica_gets_all_experts(pair, tmp_path, parallel):
 
 
 def test_a_checkpoint_from_before_torch_had_archives_is_loaded_whole_with_a_note(single, tmp_path):
-    pickled(tmp_path, _use_new_zipfile_serialization=False)
+    pickled(tmp_path, tied=False, _use_new_zipfile_serialization=False)
     by_rank = single.call(loaded, pretrained(tmp_path))
     assert_as_transformers_loads(tmp_path, by_rank)
     assert any("whole model" in note for note in by_rank[0][2])

@@ -154,7 +154,7 @@ def test_a_gated_model_says_to_log_in_unless_it_is_cached(mock):
     [
         ("model.revision=v9", "model.revision=v9 is no branch, tag or commit of team/model"),
         (f"model.revision={'0' * 40}", "is no branch, tag or commit"),
-        ("model.hub=team/other", "if it is private, log in"),
+        ("model.hub=team/other", "if the model is private, log in"),
         ("model.hub=a/b/c", "neither a folder nor an id"),
         ("model.hub=. model.revision=v1", "needs a model.hub that is an id"),
     ],

@@ -34,7 +34,7 @@ class HubMock(ThreadingHTTPServer):
 
     def publish(self, folder, ref="main"):
         """Returns the new commit."""
-        commit = hashlib.sha1(str(len(self.commits)).encode()).hexdigest()
+        commit = hashlib.sha1(f"{self.home} {len(self.commits)}".encode()).hexdigest()
         self.commits[commit] = {path.name: path.read_bytes() for path in folder.iterdir()}
         self.refs[ref] = commit
         return commit
