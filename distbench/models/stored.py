@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -51,7 +52,7 @@ class StoredTensor:
         last = sum((size - 1) * stride for size, stride in zip(part.shape, part.stride(), strict=True))
         span = torch.empty(last + 1 if part.numel() else 0, dtype=part.dtype, device="cpu")
         with self.path.open("rb") as stream:
-            stream.seek(self.start + part.storage_offset() * part.itemsize)
+            stream.seek(self.start + int(part.storage_offset()) * part.itemsize)
             if stream.readinto(span.view(torch.uint8).numpy().data) != span.nbytes:
                 raise BadInput(f"{self.path} is damaged: it ends too early")
         return span.as_strided(part.shape, part.stride())
@@ -74,8 +75,11 @@ def stored_tensors(files: Folder, names: Sequence[str]) -> dict[str, StoredTenso
 
     def of(name: str) -> dict[str, StoredTensor] | None:
         if isinstance(files, Snapshot) and not files.cached(name):
-            header = files.header(name) if name.endswith(".safetensors") else None
-            return header and {key: StoredTensor(kind, tuple(shape)) for key, (kind, shape) in header.items()}
+            if not name.endswith(".safetensors"):
+                return None
+            return {
+                key: StoredTensor(kind, tuple(shape)) for key, (kind, shape) in files.header(name).items()
+            }
         path = files.get(name)
         return in_safetensors(path) if name.endswith(".safetensors") else _in_pickle(path)
 
@@ -120,7 +124,7 @@ def _in_pickle(path: Path) -> dict[str, StoredTensor] | None:
                 names.get(tensor.dtype, str(tensor.dtype).removeprefix("torch.")),
                 tuple(tensor.shape),
                 path,
-                tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize,  # type: ignore[attr-defined]
+                _start_of(tensor),
                 strides=tensor.stride(),
             )
             for key, tensor in torch.load(path, map_location="meta", weights_only=True).items()
@@ -128,3 +132,8 @@ def _in_pickle(path: Path) -> dict[str, StoredTensor] | None:
         }
     except Exception as error:  # pickle and torch raise their own types
         raise BadInput(f"cannot load the weights in {path}: {first_line(error)}") from error
+
+
+def _start_of(tensor: Any) -> int:
+    """torch notes where in the file each storage lies, when it loads to the meta device."""
+    return tensor.untyped_storage()._checkpoint_offset + tensor.storage_offset() * tensor.itemsize

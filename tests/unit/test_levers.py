@@ -15,6 +15,7 @@ from torch import nn
 
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
+from distbench.recipe.ends import find_label_shift
 from distbench.transforms import chunked_loss
 from distbench.workload.prepare import prepare
 
@@ -23,14 +24,18 @@ def tuning(*overrides, ranks=2):
     return prepare(load_config([*TINY, "recipe=tuned", *overrides]), cpu_ranks(ranks)).recipe
 
 
-def test_the_levers_are_the_same_where_the_buffers_are_not_on_the_cpu():
-    """The meta device stands in for a GPU. BERT's position ids are a buffer, which the probe reads."""
-    config = load_config([*TINY, "recipe=tuned", "model=bert"])
-    elsewhere = prepare(
-        config, replace(cpu_ranks(2), device=torch.device("meta")), stands_for=torch.device("cpu")
-    )
-    assert "chunked_loss" in elsewhere.recipe.levers
-    assert elsewhere.recipe == prepare(config, cpu_ranks(2)).recipe
+def test_the_loss_is_probed_on_the_cpu_whatever_the_device():
+    """BERT's position ids are a buffer, which on a GPU could not meet the probe's batch. Meta stands in."""
+    config, devices = load_config([*TINY, "recipe=tuned", "model=bert"]), set()
+
+    def probe(spare, head, batch):
+        devices.update(tensor.device.type for tensor in (*spare.buffers(), *batch.values()))
+        return find_label_shift(spare, head, batch)
+
+    with mock.patch("distbench.recipe.levers.find_label_shift", probe):
+        recipe = prepare(config, replace(cpu_ranks(2), device=torch.device("meta"))).recipe
+    assert devices == {"cpu"}
+    assert "chunked_loss" in recipe.levers
 
 
 class _Head(nn.Module):
