@@ -16,6 +16,7 @@ from transformers.dynamic_module_utils import get_class_from_dynamic_module, get
 from transformers.models.auto import modeling_auto
 
 from distbench.common.textfile import read_text
+from distbench.config.limits import excessive_count
 from distbench.config.schema import ModelConfig
 from distbench.errors import BadInput, first_line, unknown
 from distbench.models.checkpoint import UNQUANTISED, Checkpoint
@@ -57,6 +58,8 @@ def from_hub(model: ModelConfig) -> Blueprint:
                 f"model.hub={model.hub} is a {'model' if files.commit else 'folder'} without {CONFIG}"
             )
         stored, folder = _read_json(path), str(path.parent)
+        if problem := excessive_count(stored | model.config):
+            raise BadInput(f"{model.hub}: {problem}")
         runs_own_code = "auto_map" in stored and model.trust_remote_code
         if runs_own_code:
             read = partial(transformers.AutoConfig.from_pretrained, files.name, revision=files.commit)

@@ -172,3 +172,9 @@ def test_refused_before_compiling(overrides, message):
             load_config([*TINY, "task=generate", "generate.max_new_tokens=4", *overrides.split()]),
             cpu_ranks(1),
         )
+
+
+def test_a_stored_config_meets_the_limit_on_layers(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llama", "num_hidden_layers": 10000000}')
+    with pytest.raises(BadInput, match="num_hidden_layers=10000000 is beyond the limit of 1,024"):
+        prepare(load_config(["model=hf", f"model.hub={tmp_path}", "device=cpu"]), cpu_ranks(1))
