@@ -13,6 +13,7 @@ from ranks_pool import custom
 from distbench import cli
 from distbench.config.compose import choices, load_group
 from distbench.measure.peak import datasheet_flops
+from distbench.results.health import TOO_SMALL
 
 
 @pytest.fixture
@@ -93,7 +94,7 @@ def test_hub_model_tuned_needs_no_weights(plan_json, tmp_path):
 
 def test_cloned_layers_are_planned_without_building_them_whole():
     found = plan(" ".join(custom("cloned_layers")))
-    assert (found.notes, found.fits) == ([], True)
+    assert found.fits and [note.endswith(TOO_SMALL) for note in found.notes] == [True]
 
 
 def test_text_says_that_it_estimates_and_what_does_not_fit(capsys):
