@@ -1,7 +1,8 @@
 """Pretrained weights are those of `from_pretrained`, and a rank reads only its own rows of them."""
 
+import ctypes
 import json
-import sys
+import platform
 from unittest import mock
 
 import pytest
@@ -9,13 +10,14 @@ import startup_memory
 import torch
 import transformers
 from hub_models import EXPERTS, checkpoint, hub
-from ranks_pool import cpu_ranks, live
+from ranks_pool import RanksPool, cpu_ranks, live
 from safetensors.torch import load_file, save_file
 from torch.distributed.tensor import DTensor
 
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
 from distbench.models import conversions
+from distbench.runtime.resources import _M_MMAP_THRESHOLD
 from distbench.workload.prepare import prepare
 
 SAFETENSORS = "model.safetensors"
@@ -131,15 +133,19 @@ def test_a_checkpoint_from_before_torch_had_archives_is_loaded_whole_with_a_note
 
 
 def measure_experts(ranks, folder):
+    # A lower threshold, so that these tensors go back to the kernel when freed, as a real model's do.
+    ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17)
     full, tiny = (startup_memory.save_experts(ranks, str(folder), *size) for size in ((256, 8), (16, 1)))
     return startup_memory.measure(ranks, full, tiny)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the kernel's counts")
-def test_a_rank_reads_its_shard_alone_and_holds_little_more(pair, tmp_path):
-    for peak, shard, largest_unit, read in pair.call(measure_experts, tmp_path):
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs Linux's counts and glibc's mallopt")
+def test_a_rank_reads_its_shard_alone_and_holds_little_more(tmp_path):
+    with RanksPool(2) as fresh:  # whose heaps have no holes from earlier tests
+        by_rank = fresh.call(measure_experts, tmp_path)
+    for peak, shard, largest_unit, read in by_rank:
         assert read == pytest.approx(shard / 2, rel=0.02)  # it is stored in bf16
-        assert peak < 1.1 * (shard + largest_unit) < 2 * shard
+        assert shard < peak < shard + largest_unit < 2 * shard
 
 
 UP = "model.layers.0.mlp.up_proj.weight"
