@@ -18,6 +18,8 @@ checkpointing: none
 optimizer: adamw
 learning_rate: 1.0e-4
 data: synthetic
+packing: auto # a stream for plain text, and one padded example a row for chats
+attention: auto
 
 generate: # with task=generate
   max_new_tokens: 32

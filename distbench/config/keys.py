@@ -72,6 +72,8 @@ KEYS = {
     "generate.num_return_sequences": Key(Role.STEP_SIZE),
     "generate.max_new_tokens": Key(Role.STEP_LENGTH),
     "data": Key(Role.WORKLOAD | Role.TEXT),
+    "packing": Key(Role.STEP_SIZE, older="auto"),
+    "attention": Key(Role.SAME_LOSS, older="auto"),
     "checkpointing": Key(Role.SAME_LOSS | Role.SEARCHED),
     "recipe": Key(Role.LEVERS | Role.SAME_LOSS | Role.SEARCHED),
     "tuned": Key(Role.LEVERS | Role.SAME_LOSS),

@@ -23,6 +23,8 @@ Kind = Literal[
     "audio_classification",
     "image_text",
     "diffusion",
+    "image_classification",
+    "image_text_to_text",
 ]
 TEXT_KINDS = ("causal_lm", "masked_lm", "seq2seq_lm")
 GENERATING_KINDS = ("causal_lm", "seq2seq_lm", "speech_seq2seq")
@@ -167,6 +169,8 @@ class Config(Schema):
     peak_tflops: Annotated[float, Field(gt=0)] | None = None
     allow_unused_keys: bool = False
     diagnose: bool = True
+    packing: Literal["auto", "stream", "pad", "pack"] = "auto"
+    attention: str = "auto"  # or an implementation of transformers
 
     @property
     def rows(self) -> int:

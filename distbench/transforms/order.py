@@ -1,8 +1,18 @@
 """Registers the transforms, in the order in which they are applied. A later one wraps an earlier one."""
 
-from distbench.transforms import checkpointing, chunked_loss, compiling, eager_experts, generation
+from distbench.transforms import (
+    attention,
+    checkpointing,
+    chunked_loss,
+    compiling,
+    eager_experts,
+    generation,
+    packing,
+)
 
 ORDER = (
+    attention.choose,
+    packing.choose,
     chunked_loss.choose,
     checkpointing.choose,  # inside the compiled graphs, so that the compiler sees what is recomputed
     compiling.choose,

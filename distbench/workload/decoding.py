@@ -11,7 +11,7 @@ from transformers.cache_utils import StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from distbench.config.schema import GENERATING_KINDS, Config, GenerateConfig
-from distbench.data.batches import Batch, position_limit
+from distbench.data.kinds import Batch, position_limit
 from distbench.errors import BadInput
 from distbench.models.layout import is_encoder_decoder
 
