@@ -3,6 +3,7 @@
 import copy
 import inspect
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -32,6 +33,8 @@ _HEADS = {
 }
 # Keys that configs take without declaring them.
 _UNDECLARED_KEYS = ("attn_implementation", "experts_implementation", "decoder_start_token_id")
+_OPTIONAL_KEY = re.compile(r'getattr\((?:self\.)?config, "(\w+)"')
+_OPTIONAL_SETTING = re.compile(r'kwargs\.(?:get|pop)\("(\w+)"')
 _MAX_JSON_CHARACTERS = 64_000_000
 
 transformers.logging.set_verbosity_error()
@@ -172,7 +175,7 @@ def _override(config_class: Any, values: dict[str, Any], overrides: dict[str, An
     if "rope_parameters" in known:
         known.add("rope_theta")
     for key, value in overrides.items():
-        if key not in known:
+        if key not in known and key not in _keys_in_code(config_class):
             raise unknown(f"key of {config_class.__name__}: {where}", key, known, most=0)
         key = config_class.attribute_map.get(key, key)
         part_class = config_class.sub_configs.get(key)
@@ -189,6 +192,19 @@ def _override(config_class: Any, values: dict[str, Any], overrides: dict[str, An
     for key in ("layer_types", "mlp_layer_types"):
         if isinstance(depth, int) and values.get(key) and key not in overrides:
             values[key] = (values[key] * depth)[:depth]
+
+
+def _keys_in_code(config_class: Any) -> set[str]:
+    """Finds the keys that an architecture reads without declaring them, such as Qwen3-MoE's head_dim."""
+    try:
+        path = Path(inspect.getfile(config_class))
+        of_config = path.read_text(encoding="utf-8")
+        of_model = path.with_name(path.name.replace("configuration_", "modeling_")).read_text(
+            encoding="utf-8"
+        )
+    except (OSError, TypeError):
+        return set()
+    return {*_OPTIONAL_SETTING.findall(of_config), *_OPTIONAL_KEY.findall(of_model)}
 
 
 def _steady(config: Any, prefix: str = "") -> list[str]:

@@ -64,6 +64,21 @@ def unet():
     return 6 * (down + middle + up + ends) - 2 * (9 * 64 * 4 * 32 + 32 * 128 + 4 * 2 * 77 * 32 * 32)
 
 
+def latent_attention(length):
+    """Queries through a rank of 32, keys and values through one of 16, and one rotary key for all heads."""
+    return length * (64 * 32 + 32 * 128 + 64 * (16 + 16) + 16 * 128 + 64 * 64 + length * (128 + 64))
+
+
+def hybrid():
+    """Two chunks of 64 tokens. The gated DeltaNet has four heads, each with a state of 16 x 16."""
+    with_state, in_chunk = 4 * 64 * 16 * 16, 4 * 64 * 64 * 16
+    projections = 128 * 64 * (128 + 64 + 2 * 4 + 64 + 3 * 128) + (128 + 3) * 128 * 4
+    gated = layer(128, ffn=3 * 128 + 64, kv=32)
+    forward = projections + 2 * 3 * (with_state + in_chunk) + gated + 128 * 64 * 512
+    # The first state takes no gradient and the last gives none. Each triangular solve has one as a product.
+    return 6 * forward - 2 * 4 * with_state + 2 * 2 * 2 * in_chunk
+
+
 MEL = 64 * 3 * 80 * 64  # Whisper's first convolution, whose input takes no gradient
 AUDIO = MEL + 32 * 3 * 64 * 64
 PATCHES = 16 * 3 * 8 * 8 * 64
@@ -80,6 +95,12 @@ A_SEQUENCE = {
     "gpt_bigcode": 6 * (2 * layer(32, ffn=2 * 256, kv=16) + 32 * 64 * 511),
     "llama": 6 * (2 * layer(32, ffn=3 * 176, kv=32) + 32 * 64 * 512),
     "mixtral": 6 * (2 * layer(32, ffn=2 * 3 * 128 + 4, kv=32) + 32 * 64 * 512),
+    "qwen3_8b": 6 * (2 * layer(32, ffn=3 * 128, kv=32) + 32 * 64 * 512),
+    "qwen3_30b_a3b": 6 * (2 * layer(32, ffn=2 * 3 * 32 + 8, kv=32) + 32 * 64 * 512),
+    "gemma3_27b": 6 * (2 * layer(32, ffn=3 * 128, kv=32) + 32 * 64 * 512),
+    "gpt_oss_20b": 6 * (2 * layer(32, ffn=2 * 3 * 32 + 4, kv=32) + 32 * 64 * 512),
+    "deepseek_v3": 6 * (2 * latent_attention(32) + 32 * 64 * (3 * 128 + (1 + 2) * 3 * 32 + 8 + 512)),
+    "qwen3_5_27b": hybrid(),
     "bert": 6 * (2 * layer(32) + masked_head(32)),
     "roberta": 6 * (2 * layer(32) + masked_head(32)),
     "distilbert": 6 * (2 * layer(32) + masked_head(32)),
@@ -102,7 +123,9 @@ def test_family_matches_its_formula(name):
     model, [batch] = build_plain(workload, CPU, lambda weight: weight), workload.step_batches(0)
     counter = counted(model, lambda: loss_of(model(**batch)))
     assert counter.flops == workload.config.batch_size * A_SEQUENCE[name]
-    assert counter.flops == counter.flops_with_all_experts == counter.flops_within_windows
+    assert counter.flops == counter.flops_with_all_experts
+    beyond_window = 2 * 12 * 32 * 64 * (32 - 8) if name in ("gemma3_27b", "gpt_oss_20b") else 0
+    assert counter.flops - counter.flops_within_windows == beyond_window
 
 
 def test_every_family_has_a_formula():
