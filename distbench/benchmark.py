@@ -27,6 +27,7 @@ from distbench.recipe.apply import tuned_process
 from distbench.results.progress import Run
 from distbench.runtime import attempts, environment, precision, resources
 from distbench.runtime.ranks import Ranks
+from distbench.transforms import attention
 from distbench.workload import auto_batch, digests, prepare, tasks
 from distbench.workload.workload import Workload
 
@@ -66,6 +67,7 @@ def _prepare(config: Config, ranks: Ranks, run: Run) -> Workload:
     result.config["model"]["revision"] = revision  # as asked, or no older result would compare
     result.model, result.levers = workload.facts, [*workload.recipe.levers]
     result.notes = [*notes, *workload.notes]
+    result.data = workload.describe_data()
     result.digests = digests.find_digests(config) if ranks.rank == 0 else {}  # only its record is stored
     return workload
 
@@ -88,6 +90,7 @@ def _use_timed_model(workload: Workload, harness: Harness, run: Run) -> Check:
 def _measure(model: nn.Module, workload: Workload, harness: Harness, run: Run) -> Check:
     config, result, timed = workload.config, run.result, workload.config.accuracy != "only"
     result.sharding = workload.strategy.describe(model)
+    result.attention = attention.implementation_of(model)
     if not timed:
         switch_off_dropout(model)  # so that the reference can meet the same graphs
     stepper = Stepper(tasks.make_task(model, workload), harness)
@@ -127,11 +130,12 @@ def _time(stepper: Stepper, counts: dict[int, flops.StepCount], run: Run) -> dic
 
     def summarise() -> None:  # it outlives the model, so it must not hold the stepper
         result.eager, result.compiled = timing.summarise(result.arms(), steps[:], result.peak)
+        result.data = result.data and timing.with_shares(result.data, steps[:])
         if result.compile:
             result.compile.recompiles = sum(step["compiled"].new_graphs for step in steps)
 
     run.summarise = summarise
-    for step in timing.time_steps(stepper, {length: count.flops for length, count in counts.items()}):
+    for step in timing.time_steps(stepper, counts):
         steps.append(step)
     summarise()
     if result.compile and stepper.uses_cuda_graphs:

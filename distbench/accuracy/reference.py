@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from distbench.accuracy.float64 import TooLarge, in_float64, widened
 from distbench.accuracy.observe import sketch_outputs, sketch_state
+from distbench.accuracy.one_by_one import take_one_by_one
 from distbench.accuracy.shards import add_over_ranks
 from distbench.accuracy.sketch import as_real, sketch, sketch_part
 from distbench.accuracy.tolerance import Sketches, deviations, kind_of
@@ -31,6 +32,7 @@ from distbench.workload.tasks.task import Leader, Observer
 from distbench.workload.workload import Workload
 
 _RANDOM_SETTINGS = ("drop", "jitter")
+_FLOAT8_TOKENS = 16  # its products take only multiples of that
 # Bytes a parameter in training.
 _MOVED_BYTES = 4  # the whole weights after a step
 _REFERENCE_BYTES = _MOVED_BYTES + 2 * 8  # its weights and gradients
@@ -127,6 +129,8 @@ def _tokens(batch: Batch, seen: CrossEntropies, workload: Workload) -> float:
     """How many labels the loss averaged over. The run counts them in the batch, and this in the loss."""
     if workload.batches.custom and not workload.labelling:  # no labels, or a loss that is their sum
         return 1.0
+    if workload.batches.ragged and seen.calls:  # one for each example
+        return sum(call.targets for call in seen.calls)
     if len(seen.calls) == 1 and seen.calls[0].reduction == "mean":
         return seen.calls[0].targets
     return float(workload.labelling.count(batch)) if workload.labelling else 1.0
@@ -163,9 +167,8 @@ def run_baseline(
 
 def build_baseline(trial: Trial) -> nn.Module:
     workload = trial.workload
-    return build_plain(
-        workload, workload.device, partial(cast, dtype=workload.precision.weights), trial.depth
-    )
+    convert = partial(cast, dtype=workload.precision.weights)
+    return _with_own_examples(build_plain(workload, workload.device, convert, trial.depth), workload)
 
 
 def find_randomness(trial: Trial) -> tuple[bool, bool]:
@@ -206,6 +209,15 @@ def mean_over_ranks(sketches: Sketches, mesh: Mesh, divisor: float) -> Sketches:
 def _build(trial: Trial, device: torch.device, convert: Callable[[Tensor], Tensor], role: Role) -> nn.Module:
     model = build_plain(trial.workload, device, convert, trial.depth, trial.weights, role)
     steady(model, trial)
+    return _with_own_examples(model, trial.workload, role)
+
+
+def _with_own_examples(model: nn.Module, workload: Workload, role: Role = "baseline") -> nn.Module:
+    config = workload.config
+    if workload.batches.ragged:
+        whole_rows = config.model.fixed_length or config.model.min_seq_len > 1
+        multiple = _FLOAT8_TOKENS if (role, str(config.precision)) == ("baseline", "fp8") else 1
+        take_one_by_one(model, config.seq_len if whole_rows else multiple)
     return model
 
 

@@ -1,9 +1,8 @@
 """Makes the batches of a run. A batch depends only on the seed, its index and the dp_rank."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from distbench.config.schema import TEXT_KINDS, Config
+from distbench.data.chats import Encoder, HubEncoder
 from distbench.data.corpus import MAX_TOKENS, corpus_notes, read_tokens
+from distbench.data.examples import EXAMPLE_IDS, Examples, read_examples
 from distbench.data.kinds import IGNORED_LABEL as IGNORED_LABEL
 from distbench.data.kinds import Batch as Batch
 from distbench.data.kinds import Draw, Kind, find_kind, text_config
+from distbench.data.packing import CHATS, data_path, resolve_packing
+from distbench.data.records import Format
 from distbench.errors import BadInput
 from distbench.models.blueprint import import_function
 from distbench.models.weights import mix_seed
+from distbench.results.record import DataFacts
 
 _UNTIMED_STEPS = 8  # an allowance for each arm's compiling, probes and profile
 _FIRST_ORDINARY_TOKEN = 4  # padding and other special tokens lie below, and some models mask them
@@ -53,11 +57,20 @@ class Batches:
     maker: Kind | None = None  # unless they are custom
     custom: Callable[..., Any] | None = None
     corpus: np.ndarray | None = None
+    examples: Examples | None = None  # in place of a corpus
+    facts: DataFacts | None = None  # of a data file
     mask_token: int = _FIRST_ORDINARY_TOKEN - 1
     notes: list[str] = field(default_factory=list)
 
     @property
+    def ragged(self) -> bool:
+        """Whether the rows hold padding, so that steps of one shape differ in their real tokens."""
+        return self.examples is not None and self.examples.packing != "stream"
+
+    @property
     def token_unit(self) -> str:
+        if self.ragged:
+            return "input token that is not padding"
         return self.maker.token_unit if self.maker else "position that is not padding"
 
     @property
@@ -69,6 +82,8 @@ class Batches:
     def make(self, index: int, dp_rank: int, rows: int | None = None, length: int | None = None) -> Batch:
         """The batch of micro-step `index` for that data-parallel rank, on the CPU."""
         rows, length = rows or self.rows, length or self.length
+        if self.examples:
+            return self.examples.batch(index, dp_rank, rows, length)
         generator = torch.Generator().manual_seed(mix_seed(self.seed, index, dp_rank))
         if self.custom:
             return self.custom(rows, length, generator)
@@ -85,6 +100,10 @@ class Batches:
         assert self.maker
         return self.maker.make(Draw(self.model, rows, length, generator, tokens, self.mask_token))
 
+    def probe(self, length: int) -> Batch:
+        """One row that the model takes as its library builds it, with no padding or packing."""
+        return replace(self, examples=None).make(0, 0, 1, length)
+
     def tokens_read(self, config: Config) -> int:
         """How much of a text one step of all ranks takes."""
         row = config.seq_len * (2 if self.kind == "seq2seq_lm" else 1)
@@ -92,6 +111,8 @@ class Batches:
 
     def count_tokens(self, batch: Batch, length: int) -> int | None:
         """None if a custom batch has no dimension of that length, so that nothing can be called a token."""
+        if EXAMPLE_IDS in batch and self.ragged:
+            return int(batch[EXAMPLE_IDS].count_nonzero())
         if self.maker:
             return self.rows * self.maker.row_tokens(length)
         mask = batch.get("attention_mask")
@@ -104,7 +125,9 @@ class Batches:
         return self.rows * length if fits else None
 
 
-def find_batches(config: Config, kind: str | None, module: nn.Module, dp_size: int) -> Batches:
+def find_batches(
+    config: Config, kind: str | None, module: nn.Module, dp_size: int, dp_rank: int = 0
+) -> Batches:
     """Checks the length and the data file against the model."""
     model = getattr(module, "config", None)
     batches = Batches(config.seed, config.rows, config.seq_len, kind, model, dp_size)
@@ -119,7 +142,7 @@ def find_batches(config: Config, kind: str | None, module: nn.Module, dp_size: i
     if config.data != "synthetic":
         if kind not in TEXT_KINDS:
             raise BadInput(f"a {kind} model does not read text, so data must be synthetic")
-        _load_corpus(batches, config)
+        _load_file(batches, config, dp_rank)
     return batches
 
 
@@ -129,33 +152,76 @@ def _as_batch(path: str, make: Callable[..., Any], *arguments: Any) -> Batch:
     return dict(batch)
 
 
-def _load_corpus(batches: Batches, config: Config) -> None:
+def _load_file(batches: Batches, config: Config, dp_rank: int) -> None:
+    form, packing, notes = resolve_packing(config)
+    assert form
+    as_examples = form in CHATS or packing != "stream"
+    if as_examples and batches.kind != "causal_lm":
+        what = "chats and completions are" if form in CHATS else f"packing={packing} is"
+        raise BadInput(
+            f"{what} for causal language models, and this is a {batches.kind}; it reads a stream of text"
+        )
+    tokenizer = None
     if config.model.hub:
         from distbench.models.hub import load_tokenizer  # transformers takes seconds to import
 
         tokenizer = load_tokenizer(config.model)
-        if tokenizer.mask_token_id is not None:
-            batches.mask_token = tokenizer.mask_token_id
-
-        def encode(text: str) -> list[int]:
-            return tokenizer(text, add_special_tokens=False)["input_ids"]
     else:
-        batches.notes.append("the model has no tokenizer, so each UTF-8 byte of the text is one token")
+        longer = ", and examples are several times as long as a tokenizer would make them" * as_examples
+        notes.append(f"the model has no tokenizer, so each UTF-8 byte of the text is one token{longer}")
+    batches.notes += [*notes, *corpus_notes(data_path(config))]
+    if as_examples:
+        _load_examples(batches, config, tokenizer, form, packing, dp_rank)
+    else:
+        _load_corpus(batches, config, tokenizer)
+        batches.facts = DataFacts(form, packing, padding_share=0.0)
 
-        def encode(text: str) -> list[int]:
-            return list(text.encode())
+
+def _load_examples(
+    batches: Batches, config: Config, tokenizer: Any, form: Format, packing: str, dp_rank: int
+) -> None:
+    untimed = len(config.arms) * (config.warmup + _UNTIMED_STEPS)
+    steps = max(config.steps, untimed)  # the timed steps begin again with the first example
+    longest = MAX_TOKENS if packing == "stream" else config.seq_len
+    encoder = Encoder(longest) if tokenizer is None else HubEncoder(longest, tokenizer, str(config.model.hub))
+    vocabulary = text_config(batches.model).vocab_size
+    examples = Examples(form, packing, encoder.pad_token if encoder.pad_token < vocabulary else 0)
+    batches.notes += read_examples(
+        data_path(config), examples, encoder, config, steps, (dp_rank, batches.dp_size)
+    )
+    _check_vocabulary(batches, config, max(example.tokens.max() for example in examples.kept))
+    if packing == "stream":
+        batches.notes.append(
+            "packing=stream cuts examples at the end of each row, and lets them see one another"
+        )
+    batches.examples, batches.facts = examples, examples.facts(config.seq_len)
+
+
+def _load_corpus(batches: Batches, config: Config, tokenizer: Any) -> None:
+    if tokenizer is not None and tokenizer.mask_token_id is not None:
+        batches.mask_token = tokenizer.mask_token_id
+
+    def encode(text: str) -> list[int]:
+        return (
+            list(text.encode())
+            if tokenizer is None
+            else tokenizer(text, add_special_tokens=False)["input_ids"]
+        )
 
     a_step = batches.tokens_read(config)
     wanted = a_step * (config.steps + len(config.arms) * (config.warmup + _UNTIMED_STEPS))
-    corpus = read_tokens(Path(config.data).expanduser(), encode, min(wanted, MAX_TOKENS))
-    batches.notes += corpus_notes(Path(config.data).expanduser())
+    corpus = read_tokens(data_path(config), encode, min(wanted, MAX_TOKENS))
     if len(corpus) < min(a_step, MAX_TOKENS):
         raise BadInput(
             f"{config.data} is too short: it has {len(corpus):,} tokens and one step needs {a_step:,}; "
             "lower batch_size or seq_len, or use a longer file"
         )
-    if corpus.max() >= (vocabulary := text_config(batches.model).vocab_size):
-        raise BadInput(f"{config.data} has token {corpus.max()}, beyond the vocabulary of {vocabulary}")
+    _check_vocabulary(batches, config, corpus.max())
     if len(corpus) < wanted:
         batches.notes.append(f"the text starts again if a run uses up its {len(corpus):,} tokens")
     batches.corpus = corpus
+
+
+def _check_vocabulary(batches: Batches, config: Config, highest: int) -> None:
+    if highest >= (vocabulary := text_config(batches.model).vocab_size):
+        raise BadInput(f"{config.data} has token {highest}, beyond the vocabulary of {vocabulary}")

@@ -1,6 +1,5 @@
 """Reads tokens from a text or JSON Lines file, no further than they are needed."""
 
-import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TextIO
@@ -8,10 +7,9 @@ from typing import TextIO
 import numpy as np
 
 from distbench.common.textfile import encoding_note, open_text
-from distbench.errors import BadInput
+from distbench.data.records import is_json_lines, numbered_lines, parse_record, text_of
 
 MAX_TOKENS = 2**23  # a run that needs more starts again from the beginning
-MAX_RECORD_CHARACTERS = 2**26
 _PIECE_CHARACTERS = 2**16
 _MARGIN_TOKENS = 64  # the tokens just before a cut may differ from those of the uncut text
 
@@ -46,8 +44,9 @@ def read_pieces(path: Path) -> Iterator[str]:
 
 
 def _pieces(stream: TextIO, path: Path) -> Iterator[str]:
-    if _is_json_lines(stream, path):
-        for text in _records(stream, path):
+    if is_json_lines(stream, path):
+        for where, line in numbered_lines(stream, path):
+            text = text_of(parse_record(line, where), where)
             lines = text.replace("\r\n", "\n").replace("\r", "\n").split("\n")
             yield from (f"{line}\n" for line in lines if line.strip())
         return
@@ -59,37 +58,3 @@ def _pieces(stream: TextIO, path: Path) -> Iterator[str]:
             inside_line = not piece.endswith("\n")
     if inside_line:
         yield "\n"
-
-
-def _is_json_lines(stream: TextIO, path: Path) -> bool:
-    if path.suffix.lower() in (".jsonl", ".ndjson", ".json"):
-        return True
-    first = stream.read(_PIECE_CHARACTERS).lstrip().partition("\n")[0]
-    stream.seek(0)
-    try:
-        record = json.loads(first)
-    except (ValueError, RecursionError):
-        return first.startswith('{"text"')
-    return isinstance(record, dict) and "text" in record
-
-
-def _records(stream: TextIO, path: Path) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_CHARACTERS), ""), start=1):
-        where = f"{path} line {number}"
-        if len(line) == MAX_RECORD_CHARACTERS:
-            raise BadInput(f"{where} is longer than the limit of {MAX_RECORD_CHARACTERS:,} characters")
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line.lstrip("\ufeff"), strict=False)  # files joined by cat keep their marks
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too deeply nested")
-            raise BadInput(f"{where} is not JSON ({cause}); JSON Lines has one object a line") from None
-        if not isinstance(record, dict):
-            raise BadInput(f'{where} is not an object with a "text" field')
-        if "text" not in record:
-            raise BadInput(f'{where} has no "text" field, only: {", ".join(record)[:200]}')
-        if not isinstance(record["text"], str | None):
-            raise BadInput(f'{where}: "text" is not a string')
-        # JSON may escape half of a surrogate pair, which no tokenizer takes.
-        yield (record["text"] or "").encode("utf-8", errors="replace").decode()

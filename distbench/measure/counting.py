@@ -34,6 +34,13 @@ class OpCounter(TorchDispatchMode):
         """With only the active experts, and attention as if it had no mask."""
         return round(sum(product.flops * product.active for product in self._products))
 
+    def flops_by_kind(self) -> tuple[float, float]:
+        """Those that grow with the tokens, and those of attention if each row were one sequence."""
+        of_tokens = sum(each.flops * each.active for each in self._products if not each.scored)
+        return float(of_tokens), float(
+            sum(each.flops / each.scored for each in self._products if each.scored)
+        )
+
     @property
     def flops_with_all_experts(self) -> int:
         return sum(product.flops for product in self._products)
@@ -69,7 +76,7 @@ class OpCounter(TorchDispatchMode):
                 of_forward = node.metadata.get(Product) if node else None
                 (of_forward or self._new_product()).flops += flops
             return output
-        if kernel := attention_kernel(func):
+        if kernel := attention_kernel(func, args):
             self.attention_kernels.add(kernel)
         product = None
         if flops:

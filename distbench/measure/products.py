@@ -3,10 +3,14 @@
 import math
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import pairwise
 from typing import Any
 
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
+
+from distbench.runtime.fake import FakeTensor
+from distbench.runtime.packed_attention import kernel_for
 
 # Where the two factors stand among the arguments. torch's formulas know neither `out` nor in-place forms.
 _FIRST_FACTOR = dict.fromkeys(("mm", "bmm", "mv", "dot", "vdot"), 0) | dict.fromkeys(
@@ -21,6 +25,7 @@ class Product:
     flops: int = 0
     active: Fraction = Fraction(1)  # the share that routed experts need
     visible: Fraction = Fraction(1)  # the share of the keys that lies in a query's window
+    scored: Fraction | None = None  # for attention alone: the share of its rows' pairs that `flops` is for
 
 
 def name_of(func: Any) -> str:
@@ -35,10 +40,25 @@ def is_attention(func: Any) -> bool:
     return name_of(func).startswith("_scaled_dot_product")
 
 
-def attention_kernel(func: Any) -> str | None:
+def is_packed(func: Any) -> bool:
+    return is_attention(func) and func.namespace == "distbench"
+
+
+def scored_share(func: Any, args: Any) -> Fraction:
+    """The share of each row's pairs of a query and a key that lie within one example."""
+    backward = name_of(func).endswith("backward")
+    if not is_packed(func) or isinstance(bounds := args[backward + 3], FakeTensor):
+        return Fraction(1)
+    rows, _, length, _ = args[backward].shape
+    return Fraction(sum((end - start) ** 2 for start, end in pairwise(bounds.tolist())), rows * length**2)
+
+
+def attention_kernel(func: Any, args: Any) -> str | None:
     """Which back end of scaled_dot_product_attention the operator belongs to, in torch's own words."""
     if name_of(func) == "_safe_softmax":  # all that tells the math back end from other products
         return "math"
+    if is_packed(func):
+        return f"packed {kernel_for(args[0], args[1], args[2], args[7])}"
     return name_of(func).removeprefix("_scaled_dot_product_").split("_")[0] if is_attention(func) else None
 
 
@@ -61,7 +81,7 @@ def op_flops(func: Any, args: Any, kwargs: Any, output: Any, only_needed: bool =
     if is_attention(func):
         backward = name.endswith("backward")
         query, key, value = args[backward : backward + 3]
-        pairs = 2 * math.prod(query.shape[:-1]) * key.shape[-2]
+        pairs = int(2 * math.prod(query.shape[:-1]) * key.shape[-2] * scored_share(func, args))
         scoring, mixing = pairs * query.shape[-1], pairs * value.shape[-1]
         if not backward:
             return scoring + mixing

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from distbench.compile.compiler import Compiler
 from distbench.data.batches import IGNORED_LABEL, Batch, Labelling
+from distbench.data.examples import take_rows
 from distbench.data.labels import find_labelling, has_labels
 from distbench.errors import BadInput, ModelFault, is_out_of_memory
 from distbench.measure.steps import Harness
@@ -67,7 +68,7 @@ def _pieces(batch: Batch, workload: Workload) -> Iterator[tuple[Batch, int]]:
     if ranks.device.type == "cpu" and needed > min(ranks.gather(free_host_memory())) // ranks.local_size:
         raise MemoryError  # or the kernel would kill the process
     for start in range(0, config.rows, rows):
-        piece = {key: value[start : start + rows] for key, value in batch.items()}
+        piece = take_rows(batch, start, start + rows)
         yield piece, len(piece["labels"])
 
 
@@ -123,7 +124,9 @@ def open_model(workload: Workload, harness: Harness) -> tuple[nn.Module, Workloa
         held.append(build_model(workload, compiler))
         return instead
 
-    # distbench's own batches have as many labels in every row.
+    # distbench's other batches have as many labels in every row.
+    if workload.batches.examples:
+        workload = replace(workload, labelling=Labelling(shifted=True))
     if workload.batches.custom and all(ranks.gather(has_labels(workload.batches.make(0, workload.dp_rank)))):
         guess = "the loss is taken to be the mean over all labels that are not negative"
         labelling = optional(probe_labelling, Labelling(), f"{guess}, since probing it failed")

@@ -25,3 +25,7 @@ def notes_on(steps: Sequence[dict[str, TimedStep]], stepper: Stepper, result: Re
     corpus, read = workload.batches.corpus, stepper.drawn * workload.batches.tokens_read(workload.config)
     if len(steps) > workload.config.steps and corpus is not None and read > len(corpus):
         yield f"the added steps read the first {len(corpus):,} tokens of the text again"
+    if len(steps) > workload.config.steps and (examples := workload.batches.examples):
+        a_step = examples.members * workload.config.rows * workload.config.grad_accum
+        if len(steps) * a_step > len(examples.rows(workload.config.seq_len)):
+            yield f"the added steps took the first {len(examples.kept):,} examples again"

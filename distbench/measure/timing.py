@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median
 
@@ -10,8 +10,9 @@ import numpy as np
 
 from distbench.config.schema import MAX_STEPS, Config
 from distbench.errors import InvalidRun
+from distbench.measure.flops import StepCount
 from distbench.measure.steps import Sample, Stepper, why_recompiled
-from distbench.results.record import Arm, CudaGraphs, Peak
+from distbench.results.record import Arm, CudaGraphs, DataFacts, Peak
 from distbench.results.stats import speedup_interval
 from distbench.workload.tasks.task import total
 
@@ -38,6 +39,8 @@ class TimedStep:
     retries_by_rank: list[int | None]
     captures: int  # of CUDA graphs
     replays: int
+    positions: int | None = None  # with the padding, if the step ran on examples
+    labelled: int | None = None
 
 
 def least_seconds(config: Config) -> float:
@@ -46,15 +49,17 @@ def least_seconds(config: Config) -> float:
     return config.min_seconds
 
 
-def time_steps(stepper: Stepper, flops_by_length: dict[int, int | None]) -> Iterator[dict[str, TimedStep]]:
+def time_steps(stepper: Stepper, counts: Mapping[int, StepCount | None]) -> Iterator[dict[str, TimedStep]]:
     """Yields each step of all arms as soon as it is timed, so that a run that dies keeps those it has."""
     config, ms = stepper.workload.config, defaultdict[str, float](float)
     if stepper.uses_cuda_graphs:
         _settle(stepper)
+    if stepper.workload.batches.examples:  # they differ in length, so every setup must time the same ones
+        stepper.drawn = 0
     step, planned = 0, config.steps
     while step < planned:
         length, samples = _pair(stepper, step)
-        timed = {arm: _over_ranks(samples[arm], flops_by_length[length]) for arm in config.arms}
+        timed = {arm: _over_ranks(samples[arm], counts[length]) for arm in config.arms}
         yield timed
         if "compiled" in timed and (graphs := timed["compiled"].new_graphs):
             cause = why_recompiled(samples["compiled"])
@@ -103,7 +108,7 @@ def _settle(stepper: Stepper) -> None:
     )
 
 
-def _over_ranks(samples: list[Sample], flops: int | None) -> TimedStep:
+def _over_ranks(samples: list[Sample], count: StepCount | None) -> TimedStep:
     losses = [sample.loss for sample in samples if sample.loss is not None]
     work = [sample.work for sample in samples]
     return TimedStep(
@@ -114,11 +119,13 @@ def _over_ranks(samples: list[Sample], flops: int | None) -> TimedStep:
         skipped=any(sample.skipped for sample in samples),
         num_tokens=total([own.num_tokens for own in work]),
         num_sequences=sum(own.num_sequences for own in work),
-        flops=flops if all(own.complete for own in work) else None,  # they were counted on a complete step
+        flops=count.flops_of(work) if count else None,
         token_ms=[own.token_ms for own in work if own.token_ms],
         retries_by_rank=[sample.alloc_retries for sample in samples],
         captures=max(sample.captures for sample in samples),
         replays=min(sample.replays for sample in samples),
+        positions=total([own.fill.positions if own.fill else None for own in work]),
+        labelled=total([own.fill.labelled if own.fill else None for own in work]),
     )
 
 
@@ -147,10 +154,37 @@ def _with_times(arm: Arm, steps: Sequence[TimedStep], peak: Peak | None) -> Arm:
     num_tokens, flops = [step.num_tokens for step in steps], [step.flops for step in steps]
     arm.tokens_per_step, arm.tokens_per_s = _per_step_and_second(num_tokens, arm.samples_ms)
     arm.flops_per_step, flops_per_s = _per_step_and_second(flops, arm.samples_ms)
+    if steps[0].positions:
+        arm.tokens_per_s, arm.sequences_per_s, flops_per_s = (
+            _ragged_rate(work, steps, arm.samples_ms)
+            for work in (num_tokens, [step.num_sequences for step in steps], flops)
+        )
     arm.mfu = flops_per_s / peak.flops_per_s if flops_per_s and peak else None
     if steps[0].token_ms:
         _add_latencies(arm, steps)
     return arm
+
+
+def _ragged_rate(
+    work: Sequence[int | None], steps: Sequence[TimedStep], samples_ms: list[float]
+) -> float | None:
+    """The mean work in the median time. A step costs what its shape does, however full its rows are.
+
+    The median of the steps' own rates would miss the few long examples that hold many of the tokens.
+    """
+    positions = [step.positions for step in steps]
+    positions_per_s, amount = _per_step_and_second(positions, samples_ms)[1], total([*work])
+    return positions_per_s * amount / (total(positions) or 1) if positions_per_s and amount else None
+
+
+def with_shares(facts: DataFacts, steps: Sequence[dict[str, TimedStep]]) -> DataFacts:
+    """With the shares of padding and of labelled tokens in these steps."""
+    eager = [step["eager"] for step in steps]
+    positions, tokens = total([step.positions for step in eager]), total([step.num_tokens for step in eager])
+    if not positions or not tokens:
+        return facts
+    labelled = total([step.labelled for step in eager]) or 0
+    return replace(facts, padding_share=1 - tokens / positions, labelled_share=labelled / tokens)
 
 
 def _add_latencies(arm: Arm, steps: Sequence[TimedStep]) -> None:

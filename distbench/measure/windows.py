@@ -6,7 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distbench.measure.products import Product, is_attention, name_of, named_arguments
+from distbench.measure.products import (
+    Product,
+    is_attention,
+    is_packed,
+    name_of,
+    named_arguments,
+    scored_share,
+)
 from distbench.runtime.fake import FakeTensor
 
 _MASKED_BELOW = -5e3  # models add from -1e4 down to -inf
@@ -14,7 +21,7 @@ _PIECE_ELEMENTS = 2**21  # so that a long sequence's mask is read in little memo
 
 
 class Windows:
-    """Lowers the `visible` share of the products of attention, be it fused or written out."""
+    """Marks the products of attention, be it fused or written out, and lowers their `visible` share."""
 
     def __init__(self) -> None:
         self.found: set[int] = set()
@@ -25,18 +32,22 @@ class Windows:
         name = name_of(func)
         if product and is_attention(func):
             named = named_arguments(func, args, kwargs)
+            product.scored = scored_share(func, args)
+            if is_packed(func) and 0 < named["window"] < args[1].shape[-2]:
+                self.found.add(named["window"])
             if (mask := named.get("attn_mask", named.get("attn_bias"))) is not None:
                 product.visible = self._share(mask, keys=args[1].shape[-2])
         elif product:
             batched = name in ("bmm", "baddbmm")
             if batched and self._mixing:
-                product.visible = self._mixing
+                product.visible, product.scored = self._mixing, Fraction(1)
             self._scores, self._mixing = (product, output.shape) if batched else None, None
         elif name in ("_softmax", "_safe_softmax") and self._scores:
             (scoring, (_, queries, keys)), scores = self._scores, args[0]
             # An attention sink is one more column.
             if scores.dim() in (3, 4) and scores.shape[-2:] in ((queries, keys), (queries, keys + 1)):
                 scoring.visible = self._mixing = self._share(scores[..., :keys], keys)
+                scoring.scored = Fraction(1)
 
     def _share(self, mask: Tensor, keys: int) -> Fraction:
         if window := window_of(mask):

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distbench.runtime.packed_attention import packed_attention
+
 INIT_STD = 0.02
 
 
@@ -35,11 +37,13 @@ class Attention(nn.Module):
         self.qkv = nn.Linear(config.n_embd, 3 * config.n_embd, bias=config.bias)
         self.out = nn.Linear(config.n_embd, config.n_embd, bias=config.bias)
 
-    def forward(self, hidden: Tensor, mask: Tensor | None, cache: Any) -> Tensor:
+    def forward(self, hidden: Tensor, mask: Tensor | None, cache: Any, cu_seqlens: Tensor | None) -> Tensor:
         query, key, value = self.qkv(hidden).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         if cache is not None:
             key, value = cache.update(key, value, self.layer_idx)
         dropout = self.dropout if self.training else 0.0
+        if cu_seqlens is not None:
+            return self.out(packed_attention(query, key, value, cu_seqlens, dropout=dropout).flatten(2))
         causal = True if mask is None and query.shape[2] > 1 else False  # noqa: SIM210 (never a SymBool)
         mixed = F.scaled_dot_product_attention(query, key, value, mask, dropout, is_causal=causal)
         return self.out(mixed.transpose(1, 2).flatten(2))
@@ -55,8 +59,10 @@ class Block(nn.Module):
         self.down = nn.Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
         self.dropout = nn.Dropout(config.dropout)
 
-    def forward(self, hidden: Tensor, mask: Tensor | None = None, cache: Any = None) -> Tensor:
-        hidden = hidden + self.dropout(self.attention(self.attention_norm(hidden), mask, cache))
+    def forward(
+        self, hidden: Tensor, mask: Tensor | None = None, cache: Any = None, cu_seqlens: Tensor | None = None
+    ) -> Tensor:
+        hidden = hidden + self.dropout(self.attention(self.attention_norm(hidden), mask, cache, cu_seqlens))
         return hidden + self.dropout(self.down(F.gelu(self.up(self.mlp_norm(hidden)))))
 
 
@@ -100,13 +106,14 @@ class GPT(nn.Module):
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
         cache: Any = None,
+        cu_seqlens: Tensor | None = None,
     ) -> dict[str, Any]:
-        """As in transformers, `labels` line up with `input_ids`. The last three serve generation."""
+        """As in transformers, `labels` line up with `input_ids`. The others serve generation and packing."""
         if position_ids is None:
             position_ids = torch.arange(input_ids.shape[1], device=input_ids.device)
         hidden = self.dropout(self.tokens(input_ids) + self.positions(position_ids))
         for block in self.blocks:
-            hidden = block(hidden, attention_mask, cache)
+            hidden = block(hidden, attention_mask, cache, cu_seqlens)
         if cache is not None:
             return {"logits": self.head(self.norm(hidden[:, -1:])), "cache": cache}
         logits = self.head(self.norm(hidden))

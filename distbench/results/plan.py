@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from distbench.results.record import DataFacts
+
 KINDS = ("parameters", "gradients", "optimizer", "activations", "communication")
 
 
@@ -35,6 +37,7 @@ class Plan:
     notes: list[str]
     hardware: dict[str, Any]
     config: dict[str, Any]
+    data: DataFacts | None = None  # with the shares of all the examples that were read
 
     @property
     def step_ms(self) -> float | None:

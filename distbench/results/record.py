@@ -54,6 +54,18 @@ class ModelFacts:
 
 
 @dataclass
+class DataFacts:
+    format: str  # plain, text, messages or prompt_completion
+    packing: str  # never auto
+    examples: int | None = None  # that rank 0 read, of which the next two are parts
+    cut_examples: int | None = None
+    left_out_examples: int | None = None  # since they have no label within seq_len
+    first_step_examples: int | None = None  # of all ranks; quality.first_loss is theirs
+    padding_share: float | None = None  # of all positions
+    labelled_share: float | None = None  # of the real tokens
+
+
+@dataclass
 class Sharding:
     strategy: str
     world_size: int
@@ -228,6 +240,8 @@ class Result:
     chosen: list[str] = field(default_factory=list)  # the keys whose values a plan chose
     digests: dict[str, str] = field(default_factory=dict)  # of the data and of the model's source
     levers: list[str] = field(default_factory=list)  # those of recipe=tuned that acted
+    data: DataFacts | None = None  # None for synthetic data
+    attention: str | None = None  # the implementation of transformers that ran
     sharding: Sharding | None = None
     compile: Compilation | None = None
     attention_kernels: list[str] | None = None  # that torch chose in the eager arm

@@ -26,6 +26,7 @@ class Site:
     blocks: list[str]
     recipe: Recipe = field(default_factory=Recipe)
     compiler: Compiler = field(default_factory=lambda: Compiler(CompileConfig("none")))
+    simulated: bool = False  # of a draft: the run is planned or checked away from its device
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ _ARM_FIGURES = (
 )
 _SECTION_FIGURES = {
     "model": ("parameters",),
+    "data": ("packing", "padding_share", "labelled_share", "examples", "cut_examples", "left_out_examples"),
     "sharding": ("world_size", "units", "local_parameters"),
     "compile": ("seconds", "graphs", "graph_breaks", "recompiles"),
     "accuracy": ("status", "scope", "tensors", "stage"),
@@ -48,7 +49,8 @@ def run_config(result: Result) -> dict[str, Any]:
 def summary(result: Result) -> dict[str, Any]:
     """Unknown figures are left out, so that no chart draws them as zero."""
     values = {
-        key: getattr(result, key) for key in ("status", "speedup", "compression_ratio", "sharding_ratio")
+        key: getattr(result, key)
+        for key in ("status", "attention", "speedup", "compression_ratio", "sharding_ratio")
     }
     if result.speedup_ci:
         values["speedup_low"], values["speedup_high"] = result.speedup_ci

@@ -2,7 +2,7 @@
 
 from distbench.common.units import format_size
 from distbench.results.plan import Plan
-from distbench.views.table import describe_run
+from distbench.views.table import describe_data, describe_run
 
 
 def plan_lines(plan: Plan) -> list[str]:
@@ -20,6 +20,8 @@ def plan_lines(plan: Plan) -> list[str]:
     rows.append(
         ("communicated a step", f"{format_size(plan.communicated_bytes)}: {parts}" if parts else "nothing")
     )
+    if plan.data and plan.data.examples:
+        rows.append(("data", describe_data(plan.data)))
     for arm, speed in (("eager", plan.eager), ("compiled", plan.compiled)):
         if speed and speed.step_ms:
             rate = speed.tokens_per_s

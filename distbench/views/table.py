@@ -8,7 +8,7 @@ from rich.table import Table
 from distbench.common.console import make_console, make_table, plain
 from distbench.common.units import format_size
 from distbench.results.health import diverging_loss, stalled_steps
-from distbench.results.record import GOOD_STATUSES, STEP_PARTS, Accuracy, Arm, Compilation, Result
+from distbench.results.record import GOOD_STATUSES, STEP_PARTS, Accuracy, Arm, Compilation, DataFacts, Result
 
 
 def print_result(result: Result) -> None:
@@ -59,6 +59,12 @@ def describe_run(config: dict[str, Any], parameters: int | None) -> str:
     )
 
 
+def describe_data(data: DataFacts) -> str:
+    shares = f"{data.padding_share:.1%} padding, {data.labelled_share:.1%} of the real tokens labelled"
+    lost = f"{data.cut_examples:,} cut and {data.left_out_examples:,} left out"
+    return f"{data.format}, packing={data.packing}: {shares}; of {data.examples:,} examples read, {lost}"
+
+
 _Figure = tuple[str, Callable[[Arm], Any], Callable[[Any], str], str]
 
 
@@ -107,6 +113,11 @@ def _latencies(percentiles: dict[str, float]) -> str:
 
 def _facts(result: Result) -> list[tuple[str, str]]:
     facts = [("recipe", f"tuned: {', '.join(result.levers)}")] if result.levers else []
+    if result.data and result.data.examples:
+        facts.append(("data", describe_data(result.data)))
+    if result.attention:
+        kernels = f" ({', '.join(result.attention_kernels)})" if result.attention_kernels else ""
+        facts.append(("attention", result.attention + kernels))
     if sharding := result.sharding:
         ratio = f", sharding ratio {result.sharding_ratio:.2f}" if result.sharding_ratio else ""
         units = f", {sharding.units} unit(s)" if sharding.units else ""

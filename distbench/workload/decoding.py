@@ -11,7 +11,8 @@ from transformers.cache_utils import StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from distbench.config.schema import GENERATING_KINDS, Config, GenerateConfig
-from distbench.data.kinds import Batch, position_limit
+from distbench.data.examples import EXAMPLE_IDS
+from distbench.data.kinds import IGNORED_LABEL, Batch, position_limit
 from distbench.errors import BadInput
 from distbench.models.layout import is_encoder_decoder
 
@@ -93,6 +94,19 @@ def make_prompts(batch: Batch, encoder_decoder: bool, pad: int) -> Batch:
     padding = torch.arange(rows, device=tokens.device) * (length // 2) // rows
     mask = torch.arange(length, device=tokens.device) >= padding[:, None]
     return {"input_ids": tokens.masked_fill(~mask, pad), "attention_mask": mask.long()}
+
+
+def example_prompts(batch: Batch, has_answers: bool, pad: int) -> Batch:
+    """Each row's example up to its first answer, or all of it, left-padded."""
+    tokens, length = batch["input_ids"], batch["input_ids"].shape[1]
+    answered = (batch["labels"] != IGNORED_LABEL).cumsum(1) > 0
+    padding = (answered if has_answers else batch[EXAMPLE_IDS] == 0).sum(1, keepdim=True)
+    source = torch.arange(length, device=tokens.device) - padding
+    mask = source >= 0
+    return {
+        "input_ids": tokens.gather(1, source * mask).masked_fill(~mask, pad),
+        "attention_mask": mask.long(),
+    }
 
 
 def generator_of(module: nn.Module) -> Any:

@@ -1,7 +1,7 @@
 """All that is decided about a run before any weight exists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from distbench.models.layout import Layout
 from distbench.models.weights import Blueprint
 from distbench.parallel.strategy import Strategy
 from distbench.recipe.levers import Recipe
-from distbench.results.record import ModelFacts
+from distbench.results.record import DataFacts, ModelFacts
 from distbench.runtime.precision import Precision, place
 from distbench.runtime.ranks import Ranks
 from distbench.transforms.transform import Transform
@@ -46,6 +46,17 @@ class Workload:
     @property
     def dp_rank(self) -> int:
         return self.strategy.mesh.dp_rank
+
+    def describe_data(self) -> DataFacts | None:
+        """All ranks call it."""
+        facts, examples, config = self.batches.facts, self.batches.examples, self.config
+        if not (facts and examples and self.batches.ragged):
+            return facts
+        taken = (
+            examples.take(i, self.dp_rank, config.rows, config.seq_len) for i in range(config.grad_accum)
+        )
+        own = sum(len(row) for rows in taken for row in rows)
+        return replace(facts, first_step_examples=sum(dict(self.ranks.gather((self.dp_rank, own))).values()))
 
     def step_batches(self, step: int, length: int | None = None) -> list[Batch]:
         """Makes this rank's batch for each micro-step, on the device."""

@@ -158,8 +158,14 @@ class Generation(Inference):
         def run(module: nn.Module) -> dict[str, Tensor]:
             if self._generator is None:
                 self._generator = decoding.generator_of(module)
-            encoder_decoder = is_encoder_decoder(module)
-            prompts.update(decoding.make_prompts(batch, encoder_decoder, settings.pad_token_id))
+            if (examples := self.workload.batches.examples) and self.workload.batches.ragged:
+                prompts.update(
+                    decoding.example_prompts(batch, examples.form != "text", settings.pad_token_id)
+                )
+            else:
+                prompts.update(
+                    decoding.make_prompts(batch, is_encoder_decoder(module), settings.pad_token_id)
+                )
             own, options = kept_cache(module).lend(prompts, settings) if keeps_cache else (settings, {})
             options |= {
                 "stopping_criteria": transformers.StoppingCriteriaList([clock]),

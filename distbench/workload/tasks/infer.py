@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from distbench.data.batches import Batch
+from distbench.data.examples import EXAMPLE_IDS
 from distbench.parallel.strategy import local_bytes
 from distbench.workload.tasks.task import Mark, Observer, Task, unmarked
 from distbench.workload.workload import Workload
@@ -25,7 +26,10 @@ class Inference(Task):
             self._forward(batches[0])
 
     def checked_outputs(self, batches: list[Batch], observer: Observer) -> dict[str, Any]:
-        return observer.keep(self._forward(batches[0], observer.around and observer.around()), "output")
+        output = self._forward(batches[0], observer.around and observer.around())
+        if self.workload.batches.ragged:  # what a model makes of padding means nothing
+            output = {"logits": output["logits"].masked_fill_(batches[0][EXAMPLE_IDS][..., None] == 0, 0)}
+        return observer.keep(output, "output")
 
     def _forward(self, batch: Batch, context: AbstractContextManager[Any] | None = None) -> Any:
         if not self.workload.batches.custom:  # whose forward may need every key

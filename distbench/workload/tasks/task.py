@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from distbench.config.schema import Config
-from distbench.data.batches import Batch
+from distbench.data.batches import Batch, Labelling
+from distbench.data.examples import EXAMPLE_IDS
 from distbench.workload.workload import Workload
 
 Mark = Callable[[str], AbstractContextManager[Any]]  # labels a part of a step for the profiler
@@ -23,6 +24,15 @@ def unmarked(_part: str) -> AbstractContextManager[Any]:
 
 
 @dataclass(frozen=True)
+class Fill:
+    """How the examples of a data file fill the rows of a step."""
+
+    positions: int  # with the padding
+    labelled: int
+    pairs: int  # of a query and a key of the same example
+
+
+@dataclass(frozen=True)
 class Work:
     """What one step did on one rank."""
 
@@ -30,6 +40,7 @@ class Work:
     num_sequences: int
     complete: bool = True  # false if every sequence ended early, so that the step had fewer passes
     token_ms: list[float] | None = None  # when each pass had chosen its tokens, from the start of the step
+    fill: Fill | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +74,8 @@ class Task(ABC):
     def planned_tokens(cls, workload: Workload) -> int:
         """The tokens of a complete step on one rank, without running it."""
         batches, config = workload.batches, workload.config
+        if batches.examples:
+            return round(config.grad_accum * config.rows * batches.examples.tokens_a_row(config.seq_len))
         num_tokens = batches.count_tokens(batches.make(0, 0) if batches.custom else {}, config.seq_len)
         return config.grad_accum * (num_tokens or 0)
 
@@ -85,6 +98,8 @@ class Task(ABC):
 
     def work(self, batches: list[Batch], length: int) -> Work:
         """Counts the step that has just run on these batches."""
+        if self.workload.batches.examples:
+            return _work_on_examples(batches)
         counts = [self.workload.batches.count_tokens(batch, length) for batch in batches]
         return Work(total(counts), self.workload.config.rows * len(batches))
 
@@ -94,6 +109,15 @@ class Task(ABC):
 
     def loss_scale(self) -> float:
         return 1.0
+
+
+def _work_on_examples(batches: list[Batch]) -> Work:
+    """A sequence is an example, or in a stream a row."""
+    ids = torch.cat([batch.get(EXAMPLE_IDS, torch.ones_like(batch["labels"])) for batch in batches]).cpu()
+    lengths = torch.cat([row.bincount()[1:] for row in ids])
+    labelled = sum(int(Labelling(shifted=True).count(batch)) for batch in batches)
+    fill = Fill(ids.numel(), labelled, int(lengths.square().sum()))
+    return Work(int(lengths.sum()), len(lengths), fill=fill)
 
 
 def total(counts: list[int | None]) -> int | None:
