@@ -20,6 +20,11 @@ class Precision:
     products: torch.dtype  # of matrix products; it differs from `weights` under autocast
 
     @property
+    def narrowest(self) -> torch.dtype:
+        """The dtype whose peak rate MFU is a share of. Under fp8, `products` is that of all the rest."""
+        return torch.float8_e4m3fn if self.name == "fp8" else self.products
+
+    @property
     def scales_loss(self) -> bool:
         return self.products == torch.float16
 
@@ -34,10 +39,20 @@ def resolve_precision(asked: str, device: torch.device) -> Precision:
         asked = "bf16" if native_bf16 else "fp32"
     if asked == "bf16" and gpu and not native_bf16:
         raise BadInput(f"{torch.cuda.get_device_name(device)} has no bf16; use precision=fp16 or fp32")
+    if asked == "fp8":
+        if device.type != "cpu" and not (gpu and _has_float8(device)):
+            name = torch.cuda.get_device_name(device) if gpu else device.type
+            raise BadInput(f"{name} has no float8 products; use precision=bf16")
+        return Precision(asked, torch.bfloat16, torch.bfloat16)
     if asked == "amp":
         half = torch.bfloat16 if native_bf16 or device.type == "cpu" else torch.float16
         return Precision(asked, torch.float32, half)
     return Precision(asked, _DTYPES[asked], _DTYPES[asked])
+
+
+def _has_float8(device: torch.device) -> bool:
+    """From Ada and Hopper on, and from the MI300 on."""
+    return torch.cuda.get_device_capability(device) >= ((9, 4) if torch.version.hip else (8, 9))
 
 
 def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -71,9 +71,16 @@ def _transform(site: Site, workload: Workload, role: Role) -> None:
 
 
 def count_parameters(workload: Workload, depth: int | None) -> int:
-    if depth is None and workload.facts.parameters:
-        return workload.facts.parameters
-    return sum(parameter.numel() for parameter in make_skeleton(workload, depth)[0].module.parameters())
+    return sum(count_by_training(workload, depth))
+
+
+def count_by_training(workload: Workload, depth: int | None) -> tuple[int, int]:
+    """Returns (trainable, frozen)."""
+    facts = workload.facts
+    if depth is None and facts.parameters and facts.trainable_parameters is not None:
+        return facts.trainable_parameters, facts.parameters - facts.trainable_parameters
+    sizes = [(p.numel(), p.requires_grad) for p in make_skeleton(workload, depth)[0].module.parameters()]
+    return sum(size for size, trains in sizes if trains), sum(size for size, trains in sizes if not trains)
 
 
 def make_skeleton(workload: Workload, depth: int | None) -> tuple[Skeleton, Layout]:
