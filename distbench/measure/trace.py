@@ -17,7 +17,7 @@ _HOST_COLLECTIVES = ("gloo:", "shared_memory:")
 _HOST_COMPUTE = ("aten::", "mkldnn::", "mkl::", "## Call CompiledFxGraph")
 # Fused kernels alone. Attention that is written out as products and a softmax counts as those.
 _ATTENTION = re.compile(
-    r"(flash|efficient|cudnn|flex|fused)_att|flash_?(fwd|bwd|attn)|fmha|sdpa|attn_(fwd|bwd)"
+    r"(flash|efficient|cudnn|flex|fused|packed)_att|flash_?(fwd|bwd|attn)|fmha|sdpa|attn_(fwd|bwd)"
 )
 _PRODUCT_OPERATOR = re.compile(
     r"::_?(\w+_)?(b?mm|addmm|addbmm|baddbmm|mv|addmv|linear|matmul|convolution|conv\dd)(_backward|_\w*wise)?_?$"

@@ -92,6 +92,7 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
         compiled=speeds.get("compiled"),
         leaves_out=_left_out(config),
         notes=notes,
+        data=workload.batches.facts,
     )
 
 

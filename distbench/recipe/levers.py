@@ -53,7 +53,7 @@ def find_recipe(
         if batches.custom:
             return NoPlainHead("that is checked only on the batches of a model.kind, not of model.batch")
         length = config.seq_len if config.model.fixed_length else max(config.model.min_seq_len, _PROBE_LENGTH)
-        batch = batches.make(0, 0, 1, min(length, config.seq_len))
+        batch = batches.probe(min(length, config.seq_len))
         try:
             return find_label_shift(spare(), head, batch)
         except NoPlainHead as reason:

@@ -52,8 +52,9 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
     module = skeleton.module
     config = replace(config, model=with_known_quirks(config.model, module))
     layout = find_layout(module, config.model)
-    transforms = [transform for choose in ORDER if (transform := choose(config, Site(module, layout.blocks)))]
-    batches = find_batches(config, blueprint.kind, module, strategy.mesh.dp_size)
+    draft = Site(module, layout.blocks, simulated=stands_for is not None)
+    transforms = [transform for choose in ORDER if (transform := choose(config, draft))]
+    batches = find_batches(config, blueprint.kind, module, strategy.mesh.dp_size, strategy.mesh.dp_rank)
 
     def spare() -> nn.Module:
         # On the CPU, like the batch that probes it: a buffer on another device would fail the probe.
