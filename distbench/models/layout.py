@@ -1,5 +1,6 @@
 """Applies a wrap policy: which modules become FSDP units, and which are the blocks to compile."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -12,6 +13,16 @@ from distbench.errors import BadInput, unknown
 from distbench.models.weights import names_of_parameters
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_LAYER_NUMBER = re.compile(r"(idx|index|_id|layer_num|layer_number)$")
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """How each list of blocks repeats itself."""
+
+    depth: int
+    lead: int  # blocks before the repetition starts, such as the dense ones of a mixture
+    period: int
 
 
 @dataclass(frozen=True)
@@ -19,7 +30,7 @@ class Layout:
     units: list[str]  # paths, children before parents, without the root
     blocks: list[str]  # paths, none inside another
     notes: list[str]
-    depth: int | None  # of each list of blocks, if all lists are as long and their blocks are alike
+    pattern: Pattern | None  # if all lists are as long
 
 
 def find_layout(module: nn.Module, model: ModelConfig) -> Layout:
@@ -39,7 +50,7 @@ def find_layout(module: nn.Module, model: ModelConfig) -> Layout:
     for name, other in {type(module.get_submodule(path)).__name__: ties[path] for path in ties}.items():
         notes.append(f"{name} is no unit of its own, since it shares {other}, and tied weights need one unit")
     return with_units(
-        module, Layout([], blocks, notes, _uniform_depth(module, blocks)), set(chosen) - set(ties)
+        module, Layout([], blocks, notes, _find_pattern(module, blocks)), set(chosen) - set(ties)
     )
 
 
@@ -53,19 +64,37 @@ def encoder_paths(module: Any) -> list[str]:
     return [path for path, part in module.named_modules() if part is encoder]
 
 
-def _uniform_depth(module: nn.Module, blocks: list[str]) -> int | None:
-    """A list's first block may differ, as T5's does."""
+def _find_pattern(module: nn.Module, blocks: list[str]) -> Pattern | None:
+    """Finds the lead and the period that are shortest together."""
     paths = Counter(path.rpartition(".")[0] for path in blocks)
-    kinds = set(getattr(getattr(module, "config", None), "layer_types", None) or ())
-    if len(set(paths.values())) != 1 or len(kinds) > 1:
+    if len(set(paths.values())) != 1:
         return None
-    for path, count in paths.items():
-        stack = module.get_submodule(path)
-        if not isinstance(stack, nn.ModuleList) or len(stack) != count or len({*map(type, stack)}) > 1:
-            return None
-        if len({tuple((p.shape, p.requires_grad) for p in block.parameters()) for block in stack[1:]}) > 1:
-            return None
-    return count
+    [depth], stacks = set(paths.values()), [module.get_submodule(path) for path in paths]
+    if not all(isinstance(stack, nn.ModuleList) and len(stack) == depth for stack in stacks):
+        return None
+    configs = (getattr(part, "config", None) for part in module.modules())
+    lists = {tuple(getattr(config, "layer_types", None) or ()) for config in configs}
+    kinds = [
+        ([_kind_of(stack[index]) for stack in stacks], [types[index : index + 1] for types in lists])  # type: ignore[index]
+        for index in range(depth)
+    ]
+    for span in range(1, depth + 1):
+        for period in range(1, span + 1):
+            if kinds[span:] == kinds[span - period : depth - period]:
+                return Pattern(depth, span - period, period)
+    return None
+
+
+def _kind_of(block: nn.Module) -> int:
+    """Equal for blocks that do the same work: they have the same parts, shapes and switches."""
+    parts = [
+        (type(part), *(item for item in vars(part).items() if _is_switch(*item))) for part in block.modules()
+    ]
+    return hash((*parts, *((p.shape, p.requires_grad) for p in block.parameters())))
+
+
+def _is_switch(name: str, value: object) -> bool:
+    return isinstance(value, int | str | None) and not _LAYER_NUMBER.search(name)
 
 
 def with_units(module: nn.Module, layout: Layout, more: Iterable[str]) -> Layout:
@@ -74,10 +103,14 @@ def with_units(module: nn.Module, layout: Layout, more: Iterable[str]) -> Layout
 
 
 def keep_first_layers(module: nn.Module, layout: Layout, depth: int) -> Layout:
-    """Shortens each list of like layers that holds blocks, and returns the layout of what is left."""
+    """Shortens each list of layers that holds blocks, and returns the layout of what is left."""
     for path, part in list(module.named_modules()):
         holds_blocks = any(block.startswith(f"{path}.") for block in layout.blocks)
-        if isinstance(part, nn.ModuleList | nn.Sequential) and holds_blocks and len({*map(type, part)}) == 1:
+        if not (isinstance(part, nn.ModuleList | nn.Sequential) and holds_blocks):
+            continue
+        # Unlike members are stages that need each other, unless they repeat, as a hybrid's layers do.
+        repeats = (pattern := layout.pattern) and pattern.lead + pattern.period <= min(depth, len(part) // 2)
+        if len({*map(type, part)}) == 1 or (repeats and f"{path}.0" in layout.blocks):
             del part[depth:]
     present = dict(module.named_modules())
     units, blocks = ([path for path in paths if path in present] for paths in (layout.units, layout.blocks))

@@ -22,6 +22,8 @@ _RANDOM = re.compile("rand|normal|uniform|bernoulli|exponential|cauchy|geometric
 # These take only the shape, dtype or device of their second tensor.
 _MOVES = ("to", "type_as")
 _RESHAPES = ("view_as", "reshape_as", "expand_as")
+_FACTORIES = (torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch.randn)
+LARGE_ELEMENTS = 2**20
 _LOST = -1  # labels a real tensor that was to get values from a meta one. Lower labels are random draws.
 
 
@@ -36,6 +38,18 @@ class NoDrawsOnMeta(TorchFunctionMode):
 
     def has_values(self, tensor: Tensor) -> bool:
         return not tensor.is_meta
+
+
+class LargeOnMeta(NoDrawsOnMeta):
+    """Makes large tensors on the meta device at once. A stack of experts may not fit even untouched."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _FACTORIES and "out" not in kwargs:
+            on_meta = func(*args, **kwargs | {"device": "meta"})
+            if on_meta.numel() > LARGE_ELEMENTS:
+                return on_meta
+        return _call(func, args, kwargs)
 
 
 class Follower(NoDrawsOnMeta):

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from distbench.errors import BadInput, ModelFault, first_line, is_out_of_memory
-from distbench.models.relations import Follower, NoDrawsOnMeta, Tracer
+from distbench.models.relations import Follower, LargeOnMeta, NoDrawsOnMeta, Tracer
 from distbench.runtime.resources import trim_heap
 
 SLICE_ELEMENTS = 2**24
@@ -85,9 +85,15 @@ def mix_seed(*parts: int) -> int:
 def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device, to_fill: bool = True) -> Skeleton:
     """One that is not `to_fill` only shows the model's structure, and downloads no weights."""
 
-    def construct(real: Container[int] | None) -> nn.Module:
+    def construct(real: Container[int] | None, mode: type[NoDrawsOnMeta] = NoDrawsOnMeta) -> nn.Module:
         seed_everything(seed, 0)
-        return _construct(blueprint, real, device, NoDrawsOnMeta())
+        return _construct(blueprint, real, device, mode())
+
+    def on_meta() -> nn.Module:
+        if not (to_fill and blueprint.needs_values):
+            with suppress(Exception):  # a large buffer, or a constructor that reads a large tensor
+                return _checked(construct((), LargeOnMeta), draws)
+        return _checked(construct(real=()), draws)
 
     pretrained = blueprint.pretrained
     if pretrained and to_fill:
@@ -97,8 +103,7 @@ def build_skeleton(blueprint: Blueprint, seed: int, device: torch.device, to_fil
     load_whole = pretrained.load_whole if pretrained and pretrained.is_here() else None
     draws = blueprint.needs_values and not (contents and contents.complete)
     try:
-        module = construct(real=())
-        _check_meta_build(module, draws)
+        module = on_meta()
     except BadInput:
         raise
     except Exception as error:
@@ -238,7 +243,7 @@ def _construct(
         return blueprint.construct()
 
 
-def _check_meta_build(module: nn.Module, needs_values: bool) -> None:
+def _checked(module: nn.Module, needs_values: bool) -> nn.Module:
     for name, parameter in module.named_parameters():
         if needs_values and not hasattr(parameter, _ORDER):
             raise ValueError(f"{name} is a copy of another parameter")
@@ -246,6 +251,7 @@ def _check_meta_build(module: nn.Module, needs_values: bool) -> None:
         for name, value in (*part.named_buffers(recurse=False), *vars(part).items()):
             if isinstance(value, Tensor) and value.is_meta:
                 raise ValueError(f"{prefix}.{name} is computed from a parameter")
+    return module
 
 
 def _slices(module: nn.Module) -> dict[int, int]:
@@ -288,7 +294,10 @@ def names_of_parameters(module: nn.Module) -> dict[nn.Parameter, list[str]]:
 
 
 def filler(
-    skeleton: Skeleton, device: torch.device, convert: Callable[[Tensor], Tensor]
+    skeleton: Skeleton,
+    device: torch.device,
+    convert: Callable[[Tensor], Tensor],
+    convert_frozen: Callable[[Tensor], Tensor] | None = None,
 ) -> Callable[..., None]:
     """Returns fill(path), which gives real values to those parameters below `path` that still lack them.
 
@@ -304,13 +313,14 @@ def filler(
     for name, buffer in module.named_buffers(remove_duplicate=False):
         setattr(*_owner(module, name), moved(buffer))
 
-    def value_of(name: str, shape: torch.Size, shard: int, shards: int) -> Tensor:
+    def value_of(name: str, shape: torch.Size, shard: int, shards: int, trains: bool) -> Tensor:
+        converted = convert if trains else convert_frozen or convert
         if shards == 1 or not shape or name not in skeleton.stored:
             # FSDP refuses scalars, and the reference must have the same shapes.
-            return convert(torch.atleast_1d(skeleton.value_of(name)).to(device)).contiguous()
+            return converted(torch.atleast_1d(skeleton.value_of(name)).to(device)).contiguous()
         count = -(-shape[0] // shards)
         rows = slice(shard * count, (shard + 1) * count)
-        own = convert(skeleton.stored[name].read(rows).to(device))
+        own = converted(skeleton.stored[name].read(rows).to(device))
         value = own.new_empty(shape)
         value[rows] = own
         return value
@@ -322,7 +332,7 @@ def filler(
         if skeleton.stored:
             trim_heap()
         for names, shape, requires_grad, owners in due:
-            parameter = nn.Parameter(value_of(names[0], shape, shard, shards), requires_grad)
+            parameter = nn.Parameter(value_of(names[0], shape, shard, shards, requires_grad), requires_grad)
             for owner, attribute in owners:
                 setattr(owner, attribute, parameter)
 

@@ -10,6 +10,7 @@ from distbench.common.meter import Meter
 from distbench.common.units import format_size
 from distbench.config.hardware import Hardware, data_sheet, parse_hardware
 from distbench.config.schema import Config
+from distbench.data.packing import resolve_packing
 from distbench.errors import BadInput
 from distbench.plan.estimate import make_plan, prepare_for
 from distbench.results.health import TOO_SMALL
@@ -39,8 +40,9 @@ def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[i
     limit = _SHARE_OF_USABLE * hardware.usable_bytes
 
     def plan(rows: int) -> Plan:
-        # A text changes no shape.
-        return make_plan(replace(config, batch_size=rows, data="synthetic"), hardware, world_size)
+        # A stream of text changes no shape. Examples do, and those of one step show it.
+        data = "synthetic" if resolve_packing(config)[1] == "stream" else config.data
+        return make_plan(replace(config, batch_size=rows, data=data, steps=1, warmup=0), hardware, world_size)
 
     rows = least = 2 if config.model.kind == "image_text" else 1  # a contrastive loss needs two
     meter = Meter()

@@ -3,7 +3,7 @@
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from unittest import mock
@@ -11,15 +11,17 @@ from unittest import mock
 import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
 from distbench.measure.counting import collective_of, tensor_bytes
-from distbench.measure.products import is_attention, named_arguments, op_flops
-from distbench.runtime.fake import FakeTensor, active_fake_mode, fake_mode, finished_collective
+from distbench.measure.products import is_attention, is_packed, named_arguments, op_flops
+from distbench.plan.routing import CHOICES, OneHots, balanced_choice
+from distbench.runtime.fake import FakeOperators, FakeTensor, active_fake_mode, fake_mode, finished_collective
 from distbench.runtime.nested import tensors_in
 
 _aten = torch.ops.aten
+_DEVICE = torch.ops.prim.device.default
 _MOST_REAL_ELEMENTS = 2**22
 _UNKNOWN_ANSWERS = {_aten._local_scalar_dense.default: 0, _aten.equal.default: False}
 _FREE = ("_unsafe_view", "all_gather_copy_in", "zeros_like")  # the last makes the optimizer's state, once
@@ -31,8 +33,9 @@ class Segment(NamedTuple):
 
     round: int  # the micro-step, or the pass of generation
     phase: str
-    place: str  # in a block, or on the way after one
-    in_block: bool = False
+    place: str  # the stack of blocks
+    block: int = 0
+    in_block: bool = False  # or on the way after it
 
 
 @dataclass
@@ -53,13 +56,15 @@ class Record:
 class Ledger(TorchDispatchMode):
     """Floating-point tensors are fake. Small integer ones stay real, since models branch on masks and ids."""
 
-    def __init__(self, gloo_buffers: bool) -> None:
+    def __init__(self, gloo_buffers: bool, generates: bool = False) -> None:
         super().__init__()
         self.fake = fake_mode()
+        self._operators = FakeOperators(self.fake)
         self.record = Record()
         self.segment: Segment | None = None  # None outside the step that counts
         self.kind = "parameters"  # of what is allocated now
         self._gloo_buffers = gloo_buffers
+        self._generates, self._one_hots = generates, OneHots()
         self._held: dict[int, Holding] = {}
         self._streams = [torch.cpu.current_stream()]
 
@@ -99,6 +104,16 @@ class Ledger(TorchDispatchMode):
     def communicate(self, collective: str, size: int) -> None:
         self.record.work[self.segment].update({collective: size, f"{collective} calls": 1})
 
+    def charge(self, work: Counter[str], scratch: int) -> None:
+        """Writes down work that was not run, and the bytes that it holds for a moment."""
+        self.record.work[self.segment].update(work)
+        self._hold_briefly(scratch, self.kind)
+
+    def _hold_briefly(self, size: int, kind: str) -> None:
+        scratch = Holding(kind, 0)
+        self._change(scratch, size)
+        self._change(scratch, 0)
+
     def _note(self, storage: UntypedStorage) -> Holding:
         key = storage._cdata
         if key not in self._held:
@@ -117,10 +132,13 @@ class Ledger(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if DTensor in types:
-            return NotImplemented  # it comes back as operators on this rank's part
+        if func is _DEVICE and type(args[0]) is FakeTensor:  # two of every three calls
+            return args[0].fake_device
+        # A DTensor comes back as operators on this rank's part, and torchao's float8 on its bytes and scale.
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented
         # DTensor works out whole shapes under a fake mode of its own, and holds none of that.
-        if active_fake_mode() or func.namespace in ("prim", "profiler"):
+        if func.namespace in ("prim", "profiler") or active_fake_mode():
             return func(*args, **kwargs)
         if func.namespace == "c10d":
             self._collective(func, args)
@@ -146,24 +164,40 @@ class Ledger(TorchDispatchMode):
             return func(*args, **kwargs)
         if func in _UNKNOWN_ANSWERS:
             return _UNKNOWN_ANSWERS[func]
+        if (known := self._one_hots.answer(func, args, kwargs)) is not None:
+            return known
         if in_place and len(func._schema.returns) < 2:
+            self._one_hots.see(func, args)
             return args[0] if func._schema.returns else None
         if needs_values and func == _aten.index.Tensor:
             args = (args[0], [each for index in args[1] for each in _as_positions(index)])
-        with self.fake:
-            output = func(*args, **kwargs)
+        output = self._operators.run(func, args, kwargs)
         if all_real and all(map(_is_small, tensors_in(output))):
             return func(*args, **kwargs)
-        return output if func.is_view else tree_map_only(FakeTensor, _zeros_if_index, output)
+        if func.is_view:
+            return output
+        if type(output) is FakeTensor:
+            output = _zeros_if_index(output)
+        else:
+            output = tree_map_only(FakeTensor, _zeros_if_index, output)
+        return self._routed(func, args, kwargs, output) if func in CHOICES else output
+
+    def _routed(self, func: Any, args: Any, kwargs: Any, output: Any) -> Any:
+        """Takes a choice among scores to be a router's, unless it is that of the next token."""
+        if self._generates and not (self.segment and self.segment.in_block):
+            return output
+        self.record.work[self.segment][f"choices by {func.overloadpacket.__name__}"] += 1
+        indices = output if isinstance(output, Tensor) else output[1]
+        if not isinstance(indices, FakeTensor):
+            indices.copy_(balanced_choice(func, args, kwargs, indices))
+        return output
 
     def _collective(self, func: Any, args: Any) -> None:
         if collective := collective_of(func):
             size = max(map(tensor_bytes, args))
             self.communicate(collective, size)
             if self._gloo_buffers and collective != "all_reduce":
-                scratch = Holding("communication", 0)
-                self._change(scratch, size)
-                self._change(scratch, 0)
+                self._hold_briefly(size, "communication")
 
     def _count(
         self, func: Any, args: Any, kwargs: Any, output: Any, inputs: list[Tensor], outputs: list[Tensor]
@@ -179,14 +213,21 @@ class Ledger(TorchDispatchMode):
         if flops and is_attention(func):
             named = named_arguments(func, args, kwargs)
             # The kernels skip the masked half, and their backward redoes the scores.
-            share = (0.5 if named.get("is_causal") else 1) * (1.25 if name.endswith("backward") else 1)
+            causal = named.get("is_causal") or is_packed(func)
+            share = (0.5 if causal else 1) * (1.25 if name.endswith("backward") else 1)
             work.update({"attention flops": int(share * flops), "attention bytes": moved, "kernels": 1})
         elif flops:
-            work.update({"matmul flops": flops, "matmul bytes": moved, "kernels": 1})
+            kind = "float8" if name == "_scaled_mm" else "matmul"
+            work.update({f"{kind} flops": flops, f"{kind} bytes": moved, "kernels": 1})
         elif func.namespace == "fsdp" or torch.cpu.current_stream() is not self._streams[0]:
             work.update({"copied bytes": moved, "kernels": 1})
         else:
             work.update({"pointwise bytes": moved, "pointwise kernels": 1})
+
+
+def unwatched() -> AbstractContextManager[Any]:
+    """Hides what runs from the ledger, and from selective checkpointing."""
+    return _disable_current_modes()
 
 
 def _is_small(tensor: Tensor) -> bool:
@@ -194,7 +235,7 @@ def _is_small(tensor: Tensor) -> bool:
 
 
 def _zeros_if_index(tensor: Tensor) -> Tensor:
-    """What is chosen by values, such as the next token or an expert, is taken to be the first."""
+    """What is chosen by values, such as the next token, is taken to be the first."""
     if tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta or not _is_small(tensor):
         return tensor
     return torch.zeros(tensor.shape, dtype=tensor.dtype)

@@ -1,10 +1,13 @@
 """One step of the real model, wrap policy and task on fake tensors, as rank 0 of a fake group."""
 
 import gc
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -13,10 +16,12 @@ from torch import Tensor, nn
 from distbench.compile.compiler import Compiler
 from distbench.config.schema import CompileConfig, Config
 from distbench.measure.idle import Reads
+from distbench.models.layout import Pattern
 from distbench.models.weights import Skeleton
 from distbench.parallel.ddp import DDP
 from distbench.parallel.strategy import make_strategy
 from distbench.plan.ledger import Ledger, Record, Segment
+from distbench.plan.scans import Costs, folded_scans
 from distbench.plan.stand_ins import SimulatedDDP, gpu_kernels, only_first_shards
 from distbench.recipe.shared_memory import WINDOW_BYTES
 from distbench.runtime.nested import tensors_in
@@ -27,6 +32,12 @@ from distbench.workload.workload import Workload
 
 _ENDS = 2  # blocks at each end of a stack, whose prefetching differs from the middle's
 _OUTSIDE = "outside"
+_MIXTURE = re.compile("expert|moe|router")
+BALANCED = "routing is planned as balanced, so every expert gets as many tokens; a real router is less even"
+PLAIN_SCANS = (
+    "the recurrent layers are planned as transformers' PyTorch code; a run uses fused kernels instead "
+    "where flash-linear-attention or mamba-ssm is installed"
+)
 
 
 @dataclass(frozen=True)
@@ -53,39 +64,63 @@ def most_rounds(config: Config) -> int:
 def simulate(workload: Workload, whole: bool = False) -> tuple[Trace, set[str]]:
     """Returns the step, and the names of the parameters that it never reads.
 
-    A deep stack of like blocks is run at two small depths. Each segment grows linearly with the depth.
+    A deep stack whose blocks repeat is run at two small depths, a period apart. Each segment grows linearly
+    with the number of periods. `whole` runs every block, and every chunk of a scan.
     """
-    shallow = 2 * _ENDS
-    depth = None if whole else workload.layout.depth
-    if depth is None or depth <= 2 * shallow + 1:
-        return _trace(workload, None)
-    first, unread = _trace(workload, shallow)
+    if whole:
+        return _trace(workload, None, None)
+    scans: Costs = {}
+    if (pattern := workload.layout.pattern) is None:
+        return _trace(workload, None, scans)
+    # Each kind of block must stand once between two others, and the last block must be the real last one.
+    shallow = max(2 * _ENDS, pattern.lead + pattern.period + 2)
+    shallow += (pattern.depth - shallow) % pattern.period
+    if pattern.depth <= 2 * shallow + pattern.period:
+        return _trace(workload, None, scans)
+    first, unread = _trace(workload, shallow, scans)
     if unread:  # a deeper block may read them
-        return _trace(workload, None)
-    second, _ = _trace(workload, shallow + 1)
+        return _trace(workload, None, scans)
+    second, _ = _trace(workload, shallow + pattern.period, scans)
+    return _extrapolate(first, second, shallow, pattern), set()
+
+
+def _extrapolate(first: Trace, second: Trace, shallow: int, pattern: Pattern) -> Trace:
+    periods = (pattern.depth - shallow) // pattern.period
 
     def extended(at_first: Counter[str], at_second: Counter[str]) -> Counter[str]:
         growth = {key: at_second[key] - at_first[key] for key in (*at_first, *at_second)}
-        return Counter({key: at_first[key] + (depth - shallow) * each for key, each in growth.items()})
+        return Counter({key: at_first[key] + periods * each for key, each in growth.items()})
 
-    nothing = Usage(Counter(), Counter(), Counter())
     trace = {}
     for segment, more in second.items():
-        less = first.get(segment, nothing)
-        # A block in the middle never holds the most, so only its work counts.
-        held = nothing if less is nothing else more
+        # The same block of the first trace, counted from the start of the stack and from its end. It must
+        # have the same neighbours too, since their parameters and gradients are held with its own.
+        index, back = segment.block, segment.block - pattern.period
+        early = first.get(segment) if index < shallow - 1 else None
+        late = first.get(segment._replace(block=back)) if back > pattern.lead else None
+        # Of the blocks of one kind, the first or the last holds the most.
+        held = [less for less in (early, late) if less]
+        same = late if back >= shallow - _ENDS else early if index < shallow - _ENDS else None
         trace[segment] = Usage(
-            extended(less.peak, held.peak),
-            extended(less.streams, held.streams),
-            extended(less.work, more.work),
+            max((extended(less.peak, more.peak) for less in held), key=Counter.total, default=Counter()),
+            reduce(or_, (extended(less.streams, more.streams) for less in held), Counter()),
+            extended(same.work if same else Counter(), more.work),
         )
-    return trace, set()
+    return trace
 
 
-def _trace(workload: Workload, depth: int | None) -> tuple[Trace, set[str]]:
+def assumptions(trace: Trace, workload: Workload) -> list[str]:
+    """Notes on where a real run may differ from the simulated one."""
+    done = {key for usage in trace.values() for key in usage.work}
+    has_experts = any(_MIXTURE.search(names[0]) for names in workload.parameter_shapes)
+    routes = "choices by topk" in done or (has_experts and any(key.startswith("choices by") for key in done))
+    return [BALANCED] * routes + [PLAIN_SCANS] * ("scans" in done and workload.config.device != "cpu")
+
+
+def _trace(workload: Workload, depth: int | None, scans: Costs | None) -> tuple[Trace, set[str]]:
     config, levers = workload.config, workload.recipe.levers
     on_gpu = config.device != "cpu"
-    ledger = Ledger(gloo_buffers=not on_gpu and "shared_memory" not in levers)
+    ledger = Ledger(gloo_buffers=not on_gpu and "shared_memory" not in levers, generates=config.generates)
     plain = _as_simulated(workload, ledger)
     skeleton, layout = make_skeleton(plain, depth)
     module = skeleton.module
@@ -108,7 +143,7 @@ def _trace(workload: Workload, depth: int | None) -> tuple[Trace, set[str]]:
         _follow_blocks(blocks, ledger)
         ledger.kind = "optimizer"
         task, reads = make_task(model, plain), Reads(module, plain)
-        with reads.watching():
+        with reads.watching(), nullcontext() if scans is None else folded_scans(module, ledger, scans):
             _step(task, plain, ledger)
     return _summarise(ledger.record, config.parallel.cpu_offload), reads.unread(workload.ranks)
 
@@ -135,23 +170,23 @@ def _follow_blocks(blocks: dict[str, nn.Module], ledger: Ledger) -> None:
     for path in blocks:
         stacks[path.rpartition(".")[0]].append(path)
 
-    def move(place: str, in_block: bool) -> None:
-        if ledger.segment:
-            ledger.enter(ledger.segment._replace(place=place, in_block=in_block))
+    def follow(block: nn.Module, stack: str, index: int) -> None:
+        def move(in_block: bool) -> None:
+            if ledger.segment:
+                ledger.enter(ledger.segment._replace(place=stack, block=index, in_block=in_block))
 
-    def follow(block: nn.Module, place: str) -> None:
         def on_gradient(values: Any, in_block: bool) -> None:
             leaves = (tensor for tensor in tensors_in(values) if tensor.grad_fn)
             if (first := next(leaves, None)) is not None:
-                first.register_hook(lambda _: move(place, in_block))
+                first.register_hook(lambda _: move(in_block))
 
         def before(_: nn.Module, inputs: Any) -> None:
-            move(place, True)
-            if place.endswith(" 0"):  # elsewhere the next block follows at once
+            move(True)
+            if index == 0:  # elsewhere the next block follows at once
                 on_gradient(inputs, False)
 
         def after(_: nn.Module, _inputs: Any, output: Any) -> None:
-            move(place, False)
+            move(False)
             on_gradient(output, True)
 
         block.register_forward_pre_hook(before)
@@ -159,8 +194,7 @@ def _follow_blocks(blocks: dict[str, nn.Module], ledger: Ledger) -> None:
 
     for stack, paths in stacks.items():
         for index, path in enumerate(paths):
-            # Counted from the nearer end, so that a place means the same at every depth.
-            follow(blocks[path], f"{stack} {index - len(paths) if index >= len(paths) - _ENDS else index}")
+            follow(blocks[path], stack, index)
 
 
 def _step(task: Any, workload: Workload, ledger: Ledger) -> None:

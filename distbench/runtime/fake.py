@@ -10,10 +10,33 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch._guards import active_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 
-__all__ = ["FakeTensor", "active_fake_mode", "fake_group", "fake_mode", "finished_collective"]
+__all__ = [
+    "FakeOperators",
+    "FakeTensor",
+    "active_fake_mode",
+    "fake_group",
+    "fake_mode",
+    "finished_collective",
+]
+_CPU = torch.device("cpu")
+_aten = torch.ops.aten
+_PLAIN_VIEWS = {
+    _aten.alias.default,
+    _aten.detach.default,
+    _aten.expand.default,
+    _aten.permute.default,
+    _aten.select.int,
+    _aten.slice.Tensor,
+    _aten.t.default,
+    _aten.transpose.int,
+    _aten.unsqueeze.default,
+    _aten.view.default,
+    _aten._unsafe_view.default,
+}
 
 
 class _Mode(FakeTensorMode):
@@ -31,6 +54,56 @@ def fake_mode() -> FakeTensorMode:
     """Its tensors mix with real ones, such as buffers and token ids."""
     logging.getLogger(FakeTensor.__module__).setLevel(logging.CRITICAL)  # it logs each error that it raises
     return _Mode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+
+
+class FakeOperators:
+    """Runs operators on fake tensors, and faster than the mode when layers and loops repeat them."""
+
+    def __init__(self, mode: FakeTensorMode) -> None:
+        self._mode = mode
+        self._outputs: dict[Any, tuple[Any, ...]] = {}  # shape, strides and dtype, by the call's signature
+
+    def run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func in _PLAIN_VIEWS and type(args[0]) is FakeTensor:
+            with in_kernel_invocation_manager(self._mode):
+                view = func(*args, **kwargs)
+            return FakeTensor(self._mode, view, args[0].fake_device)
+        key = (func, _signature(args), _signature(list(kwargs.items())), torch.get_default_dtype())
+        if known := self._outputs.get(key):
+            return self._fake(*known)
+        # The mode would compute a sum or a cast of real tensors, however large its result.
+        inputs = args if func.is_view or func._schema.is_mutable else [*map(self._without_values, args)]
+        with self._mode:
+            output = func(*inputs, **kwargs)
+        if type(output) is FakeTensor and output.fake_device == _CPU and _is_new(output, func, inputs):
+            self._outputs[key] = output.shape, output.stride(), output.dtype
+        return output
+
+    def _fake(self, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return FakeTensor(self._mode, torch.empty_strided(shape, strides, dtype=dtype, device="meta"), _CPU)
+
+    def _without_values(self, value: Any) -> Any:
+        real = type(value) is Tensor and value.is_cpu and value.layout == torch.strided and value.dim()
+        return self._fake(value.shape, value.stride(), value.dtype) if real else value
+
+
+def _signature(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        plain = value.layout == torch.strided and getattr(value, "fake_device", _CPU) == _CPU
+        plain = plain and (type(value) is FakeTensor or value.is_cpu)
+        return (value.shape, value.stride(), value.dtype) if plain else object()
+    return tuple(map(_signature, value)) if isinstance(value, list | tuple) else (type(value), value)
+
+
+def _is_new(output: Tensor, func: Any, args: Any) -> bool:
+    """Whether the output has a storage of its own, and fills it."""
+    if func.is_view or func._schema.is_mutable or output.layout != torch.strided:
+        return False
+    storage = output.untyped_storage()
+    sources = (each for each in args if isinstance(each, Tensor) and each.layout == torch.strided)
+    return storage.nbytes() == output.nbytes and all(
+        each.untyped_storage() is not storage for each in sources
+    )
 
 
 @contextmanager

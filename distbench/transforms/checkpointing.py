@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from distbench.config.schema import Config
 from distbench.errors import BadInput
+from distbench.runtime.packed_attention import PACKED_ATTENTION
 from distbench.transforms.transform import Site, Transform
 
 _MOST_BUFFER_ELEMENTS = 2**16  # larger ones are masks and tables, whose copies would count as memory
@@ -23,6 +24,7 @@ _KEPT_WHEN_SELECTIVE = [
     _aten._scaled_dot_product_flash_attention_for_cpu.default,
     _aten._scaled_dot_product_efficient_attention.default,
     _aten._scaled_dot_product_cudnn_attention.default,
+    PACKED_ATTENTION,
 ]
 _selective_contexts = partial(create_selective_checkpoint_contexts, _KEPT_WHEN_SELECTIVE)
 

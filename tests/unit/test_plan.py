@@ -1,6 +1,8 @@
 """`distbench plan`, against arithmetic."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -12,7 +14,9 @@ from ranks_pool import custom
 
 from distbench import cli
 from distbench.config.compose import choices, load_group
+from distbench.errors import BadInput
 from distbench.measure.peak import datasheet_flops
+from distbench.plan import ledger, routing, scans
 from distbench.results.health import TOO_SMALL
 
 
@@ -43,6 +47,58 @@ def test_two_small_depths_stand_for_the_whole_model():
     assert short.memory_breakdown == pytest.approx(whole.memory_breakdown, abs=1024)  # the mesh's own tensors
     assert short.collective_bytes == whole.collective_bytes
     assert short.step_ms == pytest.approx(whole.step_ms)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        "model=gemma3_27b model.config.num_hidden_layers=11",
+        "model=deepseek_v3 model.config.num_hidden_layers=10 model.config.moe_intermediate_size=65536",
+    ],
+)
+def test_two_small_depths_stand_for_unlike_layers(keys):
+    short, whole = plan(f"{keys} {SHAPE}"), plan(f"{keys} {SHAPE}", whole=True)
+    assert short.memory_breakdown == pytest.approx(whole.memory_breakdown, abs=1024)
+    assert short.collective_bytes == whole.collective_bytes
+    assert short.step_ms == pytest.approx(whole.step_ms)
+
+
+@pytest.mark.parametrize("keys", ["checkpointing=none", "checkpointing=full", "task=infer"])
+def test_short_scans_stand_for_a_long_one(monkeypatch, keys):
+    monkeypatch.setattr(scans, "STRIDE", 2)
+    keys += " model=qwen3_5_27b size=tiny model.config.linear_value_head_dim=128 batch_size=512 seq_len=900"
+    short, whole = plan(keys), plan(keys, whole=True)
+    assert short.peak_memory_bytes == pytest.approx(whole.peak_memory_bytes, rel=0.001)
+    assert short.step_ms == pytest.approx(whole.step_ms, rel=0.005)
+
+
+def test_loop_over_experts_is_planned_with_balanced_routing(monkeypatch):
+    monkeypatch.setattr(ledger, "_MOST_REAL_ELEMENTS", 4096)  # the one-hot has 1024 x 2 x 9
+    keys = f"model=qwen3_30b_a3b {SHAPE} model.config.experts_implementation="
+    loop, grouped = plan(f"{keys}eager"), plan(f"{keys}grouped_mm")
+    assert loop.idle_parameters == 0
+    assert loop.memory_breakdown["optimizer"] == grouped.memory_breakdown["optimizer"]
+    monkeypatch.setattr(routing, "MOST_ONE_HOT_ELEMENTS", 4096)
+    with pytest.raises(BadInput, match="experts_implementation=grouped_mm"):
+        plan(f"{keys}eager")
+
+
+@pytest.mark.parametrize("most_real", [4096, 2**22])
+def test_each_expert_gets_as_many_tokens(monkeypatch, most_real):
+    monkeypatch.setattr(ledger, "_MOST_REAL_ELEMENTS", most_real)
+    with ledger.Ledger(gloo_buffers=False):
+        chosen = torch.nn.functional.one_hot(torch.empty(1024, 8).topk(2).indices, 8).permute(2, 1, 0)
+        assert chosen.sum((1, 2)).tolist() == [len(torch.where(each)[0]) for each in chosen] == [256] * 8
+
+
+def test_deepseek_is_planned_without_allocating_its_experts():
+    script = (
+        "import psutil, resource, transformers.modeling_utils; from planning import plan;"
+        "resource.setrlimit(resource.RLIMIT_DATA, [psutil.Process().memory_info().data + 2**30] * 2);"
+        "print(plan('model=deepseek_v3 task=infer seq_len=131072', world_size=512).parameters)"
+    )
+    planned = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert planned.stdout.strip() == "671026404352", planned.stderr
 
 
 @pytest.mark.parametrize("model", ["llama", "gpt2"])  # the latter's dropout makes the CPU store all scores
