@@ -124,7 +124,7 @@ def _time(stepper: Stepper, counts: dict[int, flops.StepCount], run: Run) -> dic
     result.compression_ratio = memory.compression_ratio(result.eager, result.compiled)
     seconds = timing.least_seconds(config)
     run.phase(f"timing {config.steps} steps an arm" + (f", and at least {seconds:g} s" if seconds else ""))
-    result.peak = peak.find_peak(stepper.ranks, stepper.workload.precision.products, config.peak_tflops)
+    result.peak = peak.find_peak(stepper.ranks, stepper.workload.precision.narrowest, config.peak_tflops)
     result.seq_lens, result.attention_kernels = config.lengths, counts[config.seq_len].attention_kernels
     result.notes += counts[config.seq_len].notes
 

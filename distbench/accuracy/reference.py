@@ -25,8 +25,9 @@ from distbench.parallel.mesh import SHARD, Mesh
 from distbench.parallel.state import State
 from distbench.runtime.nested import map_tensors
 from distbench.runtime.precision import cast
+from distbench.transforms.attention import use_plain_attention
 from distbench.transforms.transform import Role
-from distbench.workload.assemble import build_plain, count_parameters
+from distbench.workload.assemble import build_plain, count_by_training
 from distbench.workload.tasks import make_task
 from distbench.workload.tasks.task import Leader, Observer
 from distbench.workload.workload import Workload
@@ -36,6 +37,7 @@ _FLOAT8_TOKENS = 16  # its products take only multiples of that
 # Bytes a parameter in training.
 _MOVED_BYTES = 4  # the whole weights after a step
 _REFERENCE_BYTES = _MOVED_BYTES + 2 * 8  # its weights and gradients
+_FROZEN_BYTES = _MOVED_BYTES + 8  # of a frozen one, in the reference
 _ARM_BYTES = 7 * 4  # weights, their copy, gradients, two moments, a temporary, and DDP's buckets
 
 
@@ -86,7 +88,8 @@ def fits(trial: Trial) -> bool:
     workload = trial.workload
     shards = workload.strategy.mesh.size(SHARD)
     each = max(_REFERENCE_BYTES, _MOVED_BYTES + _ARM_BYTES / shards) if workload.config.trains else 8
-    return each * count_parameters(workload, trial.depth) <= trial.memory
+    trained, frozen = count_by_training(workload, trial.depth)
+    return each * trained + min(each, _FROZEN_BYTES) * frozen <= trial.memory
 
 
 def run_reference(trial: Trial) -> Reference:
@@ -107,8 +110,9 @@ def run_reference(trial: Trial) -> Reference:
     _load_state(model, trial, device, widened)
     batches = map_tensors(trial.batches(), lambda value: widened(value.to(device)))
     # Backward needs about as much again as forward saved.
-    parameters = sum(parameter.numel() for parameter in model.parameters())
-    most_saved = (trial.memory - parameters * (_REFERENCE_BYTES if trains else 8)) // 2
+    each = {True: _REFERENCE_BYTES, False: _FROZEN_BYTES}
+    held = sum(p.numel() * (each[p.requires_grad] if trains else 8) for p in model.parameters())
+    most_saved = (trial.memory - held) // 2
     context = partial(in_float64, workload.precision.products, most_saved)
     state, leader, tokens = State(model), Leader(), []
     if trains:
@@ -209,6 +213,8 @@ def mean_over_ranks(sketches: Sketches, mesh: Mesh, divisor: float) -> Sketches:
 def _build(trial: Trial, device: torch.device, convert: Callable[[Tensor], Tensor], role: Role) -> nn.Module:
     model = build_plain(trial.workload, device, convert, trial.depth, trial.weights, role)
     steady(model, trial)
+    if role == "reference":
+        use_plain_attention(model)
     return _with_own_examples(model, trial.workload, role)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distbench.measure.experts import DenseExperts
+from distbench.measure.opaque_kernels import OpaqueKernels
 from distbench.measure.products import Product, attention_kernel, name_of, op_flops
 from distbench.measure.windows import Windows
 from distbench.runtime.nested import tensors_in
@@ -25,6 +26,7 @@ class OpCounter(TorchDispatchMode):
         self.collective_bytes: Counter[str] = Counter()
         self.attention_kernels: set[str] = set()
         self.experts, self.windows = DenseExperts(model), Windows()
+        self._kernels = OpaqueKernels(model)
         self._products: list[Product] = []
         self._unlabelled: tuple[Product, Tensor] | None = None
         self._in_backward = False
@@ -56,7 +58,8 @@ class OpCounter(TorchDispatchMode):
             yield
             return
         self._in_backward = part == "backward"
-        with self.experts.following_modules(), _unfused_transformer_layers(), self:
+        kernels = self._kernels.counting(None if self._in_backward else self._products)
+        with self.experts.following_modules(), _unfused_transformer_layers(), kernels, self:
             yield
         self._label_node()
 
@@ -74,7 +77,8 @@ class OpCounter(TorchDispatchMode):
             if flops:
                 node: Any = torch._C._current_autograd_node()
                 of_forward = node.metadata.get(Product) if node else None
-                (of_forward or self._new_product()).flops += flops
+                if not self._kernels.has_counted(node):
+                    (of_forward or self._new_product()).flops += _needed(flops, node)
             return output
         if kernel := attention_kernel(func, args):
             self.attention_kernels.add(kernel)
@@ -97,6 +101,12 @@ class OpCounter(TorchDispatchMode):
             (product, output), self._unlabelled = self._unlabelled, None
             if output.grad_fn:
                 output.grad_fn.metadata[Product] = product  # type: ignore[index]
+
+
+def _needed(flops: int, node: Any) -> int:
+    """torchao's float8 product takes both its gradients, which are equal work, even for a frozen weight."""
+    is_float8 = type(node).__name__.startswith("matmul_with_hp_or_float8")
+    return flops * sum(node.needs_input_grad[:2]) // 2 if is_float8 else flops
 
 
 @contextmanager

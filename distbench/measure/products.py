@@ -85,9 +85,7 @@ def op_flops(func: Any, args: Any, kwargs: Any, output: Any, only_needed: bool =
         scoring, mixing = pairs * query.shape[-1], pairs * value.shape[-1]
         if not backward:
             return scoring + mixing
-        # The kernels' backward also redoes the scores, which is recomputation.
-        scored = wanted(query) + wanted(key)
-        return scored * scoring + (bool(scored) + wanted(value)) * mixing
+        return attention_gradient_flops(scoring, mixing, wanted(query), wanted(key), wanted(value))
     if "grouped_mm" in name:
         # Each row meets one expert. In backward the rows are the inner dimension instead.
         left, right = args[:2]
@@ -101,6 +99,11 @@ def op_flops(func: Any, args: Any, kwargs: Any, output: Any, only_needed: bool =
         return (of_input + of_weight) * _convolution_flops(args[1], args[2], args[0], transposed=args[7])
     formula = flop_registry.get(func.overloadpacket)
     return formula(*args, **kwargs, out_val=output) if formula else 0
+
+
+def attention_gradient_flops(scoring: int, mixing: int, query: bool, key: bool, value: bool) -> int:
+    """For the inputs that are true. The kernels' backward also redoes the scores, which is recomputation."""
+    return (query + key) * scoring + ((query or key) + value) * mixing
 
 
 def _convolution_flops(source: Tensor, weight: Tensor, output: Tensor, transposed: bool) -> int:

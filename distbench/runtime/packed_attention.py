@@ -62,7 +62,7 @@ def kernel_for(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> str
 
 # The name makes it attention to the FLOP counter, the planner and the profile.
 @torch.library.custom_op(
-    "distbench::_scaled_dot_product_packed_attention", mutates_args=(), tags=torch.Tag.cudagraph_unsafe
+    "distbench::_scaled_dot_product_packed_attention", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,)
 )
 def _forward(
     query: Tensor,
@@ -84,7 +84,7 @@ def _forward(
 @torch.library.custom_op(
     "distbench::_scaled_dot_product_packed_attention_backward",
     mutates_args=(),
-    tags=torch.Tag.cudagraph_unsafe,
+    tags=(torch.Tag.cudagraph_unsafe,),
 )
 def _backward(
     grad: Tensor,

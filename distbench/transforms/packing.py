@@ -11,6 +11,7 @@ from distbench.config.schema import Config
 from distbench.data.examples import EXAMPLE_IDS
 from distbench.data.packing import resolve_packing
 from distbench.errors import BadInput
+from distbench.transforms.attention import is_of_transformers
 from distbench.transforms.transform import Site, Transform
 
 _ATTENDING_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
@@ -31,10 +32,6 @@ def choose(config: Config, draft: Site) -> Transform | None:
 
     changes, notes = packed_masks.describe(draft.module, config)
     return Transform(lambda site: packed_masks.apply(site.module), changes=changes, notes=notes)
-
-
-def is_of_transformers(module: nn.Module) -> bool:
-    return hasattr(module, "set_attn_implementation")
 
 
 def _why_examples_would_mix(module: Any) -> str | None:
