@@ -4,6 +4,7 @@ The rows follow the file's order, so the same examples make a step however it is
 RANKS_A_GROUP ranks and over micro-steps. More ranks form groups, and each group takes its share of the lines.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -26,6 +27,8 @@ MOST_EXAMPLES = 2**15  # that a rank tokenises; MAX_TOKENS holds too
 MOST_CHARACTERS = 2**28  # that a rank reads, with the lines of other groups
 MOST_WITHOUT_LABEL = 1000  # at the start, after which the file is refused
 _LEAST_LINES_A_GROUP = 64
+# A short run reads on to either of these, so that its counts and a plan's shares rest on a fair sample.
+_SAMPLE_EXAMPLES, _SAMPLE_TOKENS = 256, 2**17
 EXAMPLE_IDS = "example_ids"  # in a batch: from 1 in each row, and 0 for padding
 
 Row = list[Example]
@@ -41,8 +44,26 @@ class Examples:
     kept: list[Example] = field(default_factory=list)
     cut: int = 0  # of those kept
     left_out: int = 0
+    least_length: int | None = None  # that would hold a label of any example
     most_in_row: int = 1  # at any length of the run
     _rows: dict[int, list[Row]] = field(default_factory=dict)
+
+    @property
+    def read(self) -> int:
+        return len(self.kept) + self.left_out
+
+    def add(self, example: Example, length: int) -> int:
+        """Keeps it if it has a label once it is cut to `length`. Returns the positions that it takes."""
+        example.labelled[:1] = False  # nothing predicts the first token
+        if example.labelled.any():
+            self.least_length = min(self.least_length or MAX_TOKENS, int(example.labelled.argmax()) + 1)
+        kept = example if self.packing == "stream" else example[:length]
+        if not kept.labelled.any():
+            self.left_out += 1
+            return 0
+        self.kept.append(Example(kept.tokens.copy(), kept.labelled.copy()))  # a view would hold the rest
+        self.cut += len(kept) < len(example)
+        return length if self.packing == "pad" else len(kept)
 
     def rows(self, length: int) -> list[Row]:
         if length not in self._rows:
@@ -97,7 +118,7 @@ class Examples:
         return DataFacts(
             format=self.form,
             packing=self.packing,
-            examples=len(self.kept) + self.left_out,
+            examples=self.read,
             cut_examples=self.cut,
             left_out_examples=self.left_out,
             padding_share=1 - real / length,
@@ -119,34 +140,33 @@ def read_examples(
     path: Path, examples: Examples, encoder: Encoder, config: Config, steps: int, dp: tuple[int, int]
 ) -> list[str]:
     """Fills `examples` with enough for that many steps of data-parallel (rank, size). Returns notes."""
-    (dp_rank, dp_size), length = dp, config.seq_len
-    with open_text(path) as stream:
-        lines = _within_limit(numbered_lines(stream, path))
-        head = list(islice(lines, _LEAST_LINES_A_GROUP * -(-dp_size // RANKS_A_GROUP)))
-        examples.groups = groups = max(1, len(head) // _LEAST_LINES_A_GROUP)
-        examples.members = -(-dp_size // groups)
-        a_step = examples.members * config.rows * config.grad_accum
-        # One row more, since the last is unfinished.
-        room, tokenised, nearest = (steps * a_step + 1) * length, 0, None
-        for where, line in islice(chain(head, lines), dp_rank % groups, None, groups):
-            example = encoder.encode(parse_record(line, where), where, examples.form)
-            example.labelled[:1] = False  # nothing predicts the first token
-            kept = example if examples.packing == "stream" else example[:length]
-            if kept.labelled.any():
-                examples.kept.append(Example(kept.tokens.copy(), kept.labelled.copy()))
-                examples.cut += len(kept) < len(example)
-                room -= length if examples.packing == "pad" else len(kept)
-            else:
-                examples.left_out += 1
-                if example.labelled.any():
-                    nearest = min(nearest or MAX_TOKENS, int(example.labelled.argmax()) + 1)
-            tokenised += len(example)
-            most = MOST_EXAMPLES if examples.kept else MOST_WITHOUT_LABEL
-            if room <= 0 or tokenised >= MAX_TOKENS or len(examples.kept) + examples.left_out >= most:
-                break
-    _refuse_without_labels(path, examples, config, nearest)
+    (dp_rank, dp_size), length, notes = dp, config.seq_len, []
+    room, tokenised = math.inf, 0  # positions that are still to be filled, and tokens so far
+    try:
+        with open_text(path) as stream:
+            lines = _within_limit(numbered_lines(stream, path))
+            # All ranks count the same lines, so they agree on the groups.
+            wanted_groups = -(-dp_size // RANKS_A_GROUP)
+            head = list(islice(lines, _LEAST_LINES_A_GROUP * wanted_groups if wanted_groups > 1 else 0))
+            examples.groups = groups = max(1, len(head) // _LEAST_LINES_A_GROUP)
+            examples.members = -(-dp_size // groups)
+            a_step = examples.members * config.rows * config.grad_accum
+            room = (steps * a_step + 1) * length  # one row more, since the last is unfinished
+            for where, line in islice(chain(head, lines), dp_rank % groups, None, groups):
+                example = encoder.encode(parse_record(line, where), where, examples.form)
+                room -= examples.add(example, length)
+                tokenised += len(example)
+                sampled = examples.read >= _SAMPLE_EXAMPLES or tokenised >= _SAMPLE_TOKENS
+                most = MOST_EXAMPLES if examples.kept else MOST_WITHOUT_LABEL
+                if (room <= 0 and sampled) or tokenised >= MAX_TOKENS or examples.read >= most:
+                    break
+    except BadInput as error:
+        if room > 0:
+            raise
+        notes.append(f"beyond what this run needs, {error}")
+    _refuse_without_labels(path, examples, config)
     examples.most_in_row = max(len(row) for each in config.lengths for row in examples.rows(each))
-    return _notes(examples, length, a_step, steps)
+    return notes + _notes(examples, length, a_step, steps)
 
 
 def _within_limit(lines: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str]]:
@@ -157,13 +177,12 @@ def _within_limit(lines: Iterator[tuple[str, str]]) -> Iterator[tuple[str, str]]
             return
 
 
-def _refuse_without_labels(path: Path, examples: Examples, config: Config, nearest: int | None) -> None:
-    read, shortest = examples.left_out + len(examples.kept), min(config.lengths)
-    if not examples.kept and nearest is None:
+def _refuse_without_labels(path: Path, examples: Examples, config: Config) -> None:
+    read, shortest, needed = examples.read, min(config.lengths), examples.least_length
+    if needed is None:
         lack = "text" if examples.form == "text" else "an answer of the assistant"
         raise BadInput(f"{path}: none of the {read:,} example(s) that were read has {lack}")
-    if examples.packing != "stream" and not _cut(examples.kept, shortest):
-        needed = min((int(example.labelled.argmax()) + 1 for example in examples.kept), default=nearest)
+    if examples.packing != "stream" and needed > shortest:
         raise BadInput(
             f"{path}: none of the {read:,} example(s) that were read has an answer within {shortest:,} "
             f"tokens, and the shortest prompt needs {needed:,}; raise seq_len"
@@ -171,12 +190,14 @@ def _refuse_without_labels(path: Path, examples: Examples, config: Config, neare
 
 
 def _notes(examples: Examples, length: int, a_step: int, steps: int) -> list[str]:
-    notes, rows, read = [], len(examples.rows(length)), len(examples.kept) + examples.left_out
+    notes, rows, read = [], len(examples.rows(length)), examples.read
     if rows < steps * a_step:
         when = "within each step" if rows < a_step else "if a run uses them up"
         notes.append(
             f"the examples start again {when}: the {len(examples.kept):,} in use fill {rows:,} row(s)"
         )
+        if rows < a_step and examples.packing == "pack":
+            notes[-1] += ", so a longer file would have less padding"
     if 10 * (examples.cut + examples.left_out) > read:
         notes.append(
             f"of {read:,} examples, {examples.cut:,} were cut to seq_len={length} and {examples.left_out:,} "

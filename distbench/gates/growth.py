@@ -7,7 +7,7 @@ from statistics import median
 
 from distbench.config.keys import Role, is_among, short_key
 from distbench.gates.findings import INCONCLUSIVE, NOT_COMPARABLE, REGRESSED, Finding, Rules
-from distbench.gates.work import other_hardware, other_work
+from distbench.gates.work import other_hardware, other_work, step_tokens
 from distbench.results.record import STEP_PARTS, Bottleneck, StepProfile
 from distbench.results.setups import ARMS, Setup
 from distbench.results.stats import assumed_noise, launch_ratio
@@ -84,8 +84,7 @@ def _obstacles(base: Setup, new: Setup, arm: str, rules: Rules) -> list[str]:
     """The differences under which milliseconds say nothing. --across cannot excuse a step of another size."""
     if refused := [*other_work(base, new, rules.across), *other_hardware(base, new, rules.across)]:
         return refused
-    arms = filter(None, (getattr(result, arm) for result in (*base.good, *new.good)))
-    tokens = {figures.tokens_per_step for figures in arms}
+    tokens = step_tokens(base, new, arm)
     sizes = (Role.STEP_SIZE | Role.STEP_LENGTH).keys
     resized = None in tokens and any(is_among(key, sizes) for key in other_work(base, new, ()))
     return ["the size of a step"] if resized or len(tokens - {None}) > 1 else []

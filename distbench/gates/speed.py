@@ -16,7 +16,7 @@ from distbench.gates.findings import (
     judge_launches,
     side_of,
 )
-from distbench.gates.work import HARDWARE, changed_settings
+from distbench.gates.work import HARDWARE, changed_settings, step_tokens
 from distbench.results.health import stalled_steps
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, Setup, arm_figure
@@ -46,7 +46,7 @@ def judge_speed(base: Setup, new: Setup, rules: Rules, noise: float) -> Iterator
 
 def _step(base: Setup, new: Setup, arm: str, tolerance: float, noise: float) -> Finding | None:
     arms = [getattr(result, arm) for result in (*base.good, *new.good)]
-    tokens = {figures.tokens_per_step for figures in arms if figures}
+    tokens = step_tokens(base, new, arm)
     changed = changed_settings(base, new)
     if None in tokens and any(key in changed for key in Role.STEP_LENGTH.keys):
         note = "the sequences differ in length, and their tokens were not counted"

@@ -21,6 +21,8 @@ _HUB = ("model.hub", "model.revision")
 # What a run finds and nobody sets: what it is called, and the keys that it follows from.
 FOUND = {
     "digests.data": ("the text of the data file", ("data",)),
+    "digests.examples": ("the records of the data file", ("data",)),
+    "digests.chat_template": ("the chat template", _HUB),
     "digests.tokenizer": ("the tokenizer", _HUB),
     "digests.hub_config": ("the model's config.json", _HUB),
     "digests.end_tokens": ("the model's generation_config.json", _HUB),
@@ -91,6 +93,21 @@ def changed_settings(base: Setup, new: Setup) -> list[str]:
         if not (key in Role.RESOLVED_LATE.keys and (base.unresolved(key) or new.unresolved(key)))
         and (ABSENT not in values or is_chosen(base, key) or is_chosen(new, key))
     ]
+
+
+def step_tokens(base: Setup, new: Setup, arm: str) -> set[float | None]:
+    """The sizes of that arm's steps, with None for a launch whose tokens are unknown.
+
+    Launches that time more or fewer steps of the same examples differ in their mean, and not in a step.
+    """
+    results = [result for result in (*base.good, *new.good) if getattr(result, arm)]
+    sizes = {getattr(result, arm).tokens_per_step for result in results}
+    layout = (Role.STEP_SIZE | Role.STEP_LENGTH | Role.WORKLOAD).keys
+    on_examples = all(result.data and result.data.examples for result in results)
+    if on_examples and None not in sizes and not changed_facts(base, new):
+        resized = any(is_among(key, layout) for key in changed_settings(base, new))
+        return sizes if resized else set(sorted(sizes)[:1])
+    return sizes
 
 
 def changed_facts(base: Setup, new: Setup) -> dict[str, tuple[Any, Any]]:

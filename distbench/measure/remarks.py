@@ -7,6 +7,7 @@ import torch
 from distbench.measure.steps import Stepper
 from distbench.measure.timing import TimedStep
 from distbench.results.record import Result
+from distbench.transforms.packing import DENSE_MASK
 
 
 def notes_on(steps: Sequence[dict[str, TimedStep]], stepper: Stepper, result: Result) -> Iterator[str]:
@@ -22,6 +23,14 @@ def notes_on(steps: Sequence[dict[str, TimedStep]], stepper: Stepper, result: Re
     rounded = [name for name, on in result.environment.get("tf32", {}).items() if on]
     if rounded and workload.precision.products == torch.float32:
         yield f"the model's code switched TF32 on for {' and '.join(rounded)}, so this is not full fp32"
+    masked = any(not kernel.startswith("packed") for kernel in result.attention_kernels or ())
+    if (
+        masked
+        and result.data
+        and result.data.packing == "pack"
+        and not any(DENSE_MASK in n for n in result.notes)
+    ):
+        yield f"some of this model's attention needs {DENSE_MASK}, and scores pairs of examples too"
     corpus, read = workload.batches.corpus, stepper.drawn * workload.batches.tokens_read(workload.config)
     if len(steps) > workload.config.steps and corpus is not None and read > len(corpus):
         yield f"the added steps read the first {len(corpus):,} tokens of the text again"

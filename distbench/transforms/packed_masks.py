@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from distbench.config.schema import Config
 from distbench.data.examples import EXAMPLE_IDS
 from distbench.errors import BadInput
 from distbench.runtime.packed_attention import packed_attention
+from distbench.transforms.attention import WRITTEN_IN_TORCH
 
 _NEEDS_SCORES = ("softcap", "s_aux", "position_bias")
 
@@ -41,19 +42,13 @@ class _Packed:
 _now = _Packed()
 
 
-def describe(module: Any, config: Config) -> tuple[list[str], list[str]]:
-    """Returns the changes to the model, and notes."""
+def find_way(module: Any, config: Config) -> Literal["apart", "masked", "kernel"]:
+    """Whether the examples attend apart, under a dense mask, or in a kernel that takes their boundaries."""
     name = _implementation(module) if config.attention == "auto" else config.attention
     chunk = getattr(module.config.get_text_config(), "attention_chunk_size", None) or config.seq_len
     if name == "sdpa" and _uses_registry(module) and chunk >= config.seq_len:
-        return ["sdpa runs on each packed example by itself, in place of a mask of the whole row"], []
-    if name in ("sdpa", "eager"):
-        dense = f"{config.seq_len:,} x {config.seq_len:,}"
-        return [], [
-            f"this model's {name} attention keeps packed examples apart by a dense mask of {dense} a row, "
-            "and works out the scores between examples too"
-        ]
-    return [], []
+        return "apart"
+    return "masked" if name in WRITTEN_IN_TORCH else "kernel"
 
 
 def apply(module: Any) -> None:

@@ -14,6 +14,7 @@ from distbench.errors import BadInput
 from distbench.transforms.attention import is_of_transformers
 from distbench.transforms.transform import Site, Transform
 
+DENSE_MASK = "a dense mask"
 _ATTENDING_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
@@ -30,7 +31,14 @@ def choose(config: Config, draft: Site) -> Transform | None:
         return Transform(_apply_own_packing)
     from distbench.transforms import packed_masks  # transformers takes seconds to import
 
-    changes, notes = packed_masks.describe(draft.module, config)
+    changes, notes = [], []
+    if (way := packed_masks.find_way(draft.module, config)) == "apart":
+        changes.append("sdpa runs on each packed example by itself, in place of a mask of the whole row")
+    elif way == "masked":
+        notes.append(
+            f"this model's attention keeps packed examples apart by {DENSE_MASK} of {config.seq_len:,} x "
+            f"{config.seq_len:,} a row, and so works out the scores between examples too"
+        )
     return Transform(lambda site: packed_masks.apply(site.module), changes=changes, notes=notes)
 
 
@@ -48,6 +56,8 @@ def _why_examples_would_mix(module: Any) -> str | None:
     for path, part in module.named_modules():
         if isinstance(part, nn.Conv1d | nn.RNNBase | nn.RNNCellBase):
             return f"{path} is a {type(part).__name__}, which carries state along the row"
+        if path.endswith("position_embeddings") and getattr(part, "padding_idx", None) is not None:
+            return "its positions do not count from 0"
     for kind in getattr(module.config.get_text_config(), "layer_types", None) or ():
         if kind not in _ATTENDING_LAYERS:
             return f"its {kind} layers are no plain attention, and may carry state along the row"

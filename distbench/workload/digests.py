@@ -14,9 +14,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from distbench.common.textfile import read_text
+from distbench.common.textfile import open_text, read_text
 from distbench.config.schema import Config, ModelConfig
 from distbench.data.corpus import read_pieces
+from distbench.data.packing import CHATS, data_path, resolve_packing
+from distbench.data.records import numbered_lines
 from distbench.errors import BadInput
 from distbench.models.repository import cached_files
 from distbench.models.stored import WEIGHT_FILES, in_safetensors
@@ -48,12 +50,18 @@ _TOKENIZER_FILES = (
 def find_digests(config: Config) -> dict[str, str]:
     """Call it once the model's files are fetched and its modules imported. It never uses the network."""
     model, readers = config.model, dict[str, Callable[[], Iterable[bytes]]]()
+    form, packing = None, "stream"
+    with suppress(BadInput):
+        form, packing, _ = resolve_packing(config)
     if config.data != "synthetic":
-        readers["data"] = partial(_text, Path(config.data).expanduser())
+        readers["data"] = partial(_lines if form in CHATS else _text, data_path(config))
+    if form == "text" and packing != "stream":  # the text alone does not say where its records end
+        readers["examples"] = partial(_lines, data_path(config))
     if model.hub:
         on_hub = {
             "hub_config": (True, _hub_config),
             "tokenizer": (config.data != "synthetic", _tokenizer),
+            "chat_template": (form in CHATS, _chat_template),
             "end_tokens": (config.generates, _end_tokens),
             "weights": (model.pretrained, _weights),
             "model_source": (model.trust_remote_code, _remote_code),
@@ -84,6 +92,16 @@ def _text(path: Path) -> Iterator[bytes]:
         for piece in read_pieces(path):
             yield piece[:left].encode(errors="replace")
             if (left := left - len(piece)) <= 0:
+                return
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    """The records as they are written, since parsing as many would take seconds."""
+    left = MOST_TEXT_CHARACTERS
+    with suppress(BadInput), open_text(path) as stream:
+        for _, line in numbered_lines(stream, path):
+            yield f"{line[:left]}\n".encode(errors="replace")
+            if (left := left - len(line)) <= 0:
                 return
 
 
@@ -132,6 +150,17 @@ def _tokenizer(model: ModelConfig) -> Iterator[bytes]:
     with suppress(FileNotFoundError):  # some have no file, as that of ByT5
         path = _hub_file(model, *_TOKENIZER_FILES)
         yield _canonical(_read_json(path)) if path.suffix == ".json" else path.read_bytes()
+
+
+def _chat_template(model: ModelConfig) -> Iterator[bytes]:
+    """With the tokens that it may write, in whichever file it is kept."""
+    stored = {}
+    with suppress(FileNotFoundError):
+        stored = _read_json(_hub_file(model, "tokenizer_config.json"))
+    with suppress(FileNotFoundError):
+        stored["chat_template"] = read_text(_hub_file(model, "chat_template.jinja"), _MOST_JSON_CHARACTERS)
+    parts = (stored.get(key) for key in ("chat_template", "bos_token", "eos_token"))
+    yield _canonical([part.get("content", part) if isinstance(part, dict) else part for part in parts])
 
 
 def _remote_code(model: ModelConfig) -> Iterator[bytes]:

@@ -192,6 +192,12 @@ def table_columns(contents: Contents) -> list[Column]:
             for arm in ("eager", "compiled")
         ]
 
+    def of_data(title: str, key: str, text: str, brief: bool = False) -> Column:
+        def read(result: Any) -> Any:
+            return getattr(result.data, key) if result.data and result.data.examples else None
+
+        return Column(title, medians(read), text.format, brief=brief)
+
     def speedup_text(figures: tuple[float, Any]) -> str:
         speedup, interval = figures
         return f"{speedup:.2f}x" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
@@ -218,6 +224,7 @@ def table_columns(contents: Contents) -> list[Column]:
         Column("ranks", [setup.settings.get("world_size") for setup in setups]),
         *of_arms("tokens/s", "tokens_per_s", rate_text, brief=True),
         *(of_arms("sequences/s", "sequences_per_s", rate_text, brief=True) if by_sequence else []),
+        of_data("padding", "padding_share", "{:.1%}", brief=True),
         Column("speed-up (95%)", speedups, speedup_text),
         *of_arms("peak memory", "peak_memory_bytes", format_size, brief=True),
         *of_arms("reserved memory", "reserved_memory_bytes", format_size),
@@ -228,6 +235,13 @@ def table_columns(contents: Contents) -> list[Column]:
         *of_arms("first token, ms", "ttft_ms", "{:,.1f}".format, brief=True),
         *of_arms("decode tokens/s", "decode_tokens_per_s", rate_text, brief=True),
         *mfus,
+        of_data("labelled tokens", "labelled_share", "{:.1%}"),
+        of_data("examples read", "examples", "{:,.0f}"),
+        of_data("examples cut", "cut_examples", "{:,.0f}"),
+        of_data("examples left out", "left_out_examples", "{:,.0f}"),
+        Column(
+            "attention", [s.good[0].attention if s.good else None for s in setups], numeric=False, brief=False
+        ),
         Column("findings", causes, numeric=False, brief=False),
         Column("launches", [len(setup.launches) for setup in setups]),
         Column("config", [describe(setup) for setup in setups], numeric=False),
