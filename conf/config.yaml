@@ -17,9 +17,16 @@ grad_accum: 1
 checkpointing: none
 optimizer: adamw
 learning_rate: 1.0e-4
+max_grad_norm: null # null clips nothing
 data: synthetic
 packing: auto # a stream for plain text, and one padded example a row for chats
 attention: auto
+
+lora: # through peft
+  rank: null # null trains the model's own weights
+  alpha: null # null takes twice the rank
+  targets: [] # patterns; none takes the linear layers of the blocks
+  dropout: 0.0
 
 generate: # with task=generate
   max_new_tokens: 32

@@ -32,6 +32,12 @@ def unknown(what: str, name: str, candidates: Iterable[str], most: int = 50) -> 
     return BadInput(f"unknown {what} {name!r}.{hint} Choose from: {', '.join(names)}")
 
 
+def missing_extra(setting: str, package: str, extra: str) -> BadInput:
+    return BadInput(
+        f"{setting} needs {package}. In the clone, run: pip install '.[{extra}]' (or: pip install {package})"
+    )
+
+
 def first_line(error: BaseException, most: int = 300) -> str:
     """The start of another library's message, which may run to pages."""
     lines = str(error).strip().splitlines()

@@ -2,6 +2,7 @@
 matches: B200
 memory: 180GiB
 half_tflops: 2250
+fp8_tflops: 4500
 fp32_tflops: 75
 memory_gb_per_s: 7700
 gpus_per_node: 8

@@ -2,6 +2,7 @@
 matches: B300
 memory: 288GB
 half_tflops: 2250
+fp8_tflops: 4500
 fp32_tflops: 75
 memory_gb_per_s: 7700
 gpus_per_node: 8

@@ -2,6 +2,7 @@
 matches: GB200
 memory: 186GiB
 half_tflops: 2500
+fp8_tflops: 5000
 fp32_tflops: 80
 memory_gb_per_s: 8000
 gpus_per_node: 4

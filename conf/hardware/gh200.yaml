@@ -2,6 +2,7 @@
 matches: GH200
 memory: 96GiB
 half_tflops: 989
+fp8_tflops: 1979
 fp32_tflops: 67
 memory_gb_per_s: 4000
 gpus_per_node: 4

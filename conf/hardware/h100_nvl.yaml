@@ -2,6 +2,7 @@
 matches: H100 NVL
 memory: 94GiB
 half_tflops: 835
+fp8_tflops: 1670
 fp32_tflops: 60
 memory_gb_per_s: 3900
 gpus_per_node: 8

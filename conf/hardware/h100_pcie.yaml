@@ -2,6 +2,7 @@
 matches: (H100|H800) PCIe
 memory: 80GiB
 half_tflops: 756
+fp8_tflops: 1513
 fp32_tflops: 51
 memory_gb_per_s: 2000
 gpus_per_node: 8

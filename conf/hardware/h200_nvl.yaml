@@ -2,6 +2,7 @@
 matches: H200 NVL
 memory: 141GiB
 half_tflops: 835
+fp8_tflops: 1670
 fp32_tflops: 60
 memory_gb_per_s: 4800
 gpus_per_node: 8

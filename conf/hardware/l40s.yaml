@@ -2,6 +2,7 @@
 matches: L40S
 memory: 48GB
 half_tflops: 362
+fp8_tflops: 733
 fp32_tflops: 91.6
 memory_gb_per_s: 864
 gpus_per_node: 8

@@ -2,6 +2,7 @@
 matches: MI300X
 memory: 192GiB
 half_tflops: 1300
+fp8_tflops: 2610
 fp32_tflops: 163.4
 memory_gb_per_s: 5300
 gpus_per_node: 8

@@ -50,6 +50,8 @@ def blame(
         name = "ddp" if workload.strategy.shards else "fsdp"
         if passes(replace(workload, strategy=make_strategy(ParallelConfig(name), harness.ranks))):
             return verdict("sharding", f"parallel={name}")
+    if all(kind_of(name) == "norm" for name in failed):
+        return "optimizer", ["the gradients are right, and their clipping by max_grad_norm is not"]
     if all(kind_of(name) == "updated" for name in failed):
         return "optimizer", [
             f"the gradients are right, and the update of optimizer={config.optimizer} is not"

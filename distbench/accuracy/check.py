@@ -31,6 +31,7 @@ from distbench.results.record import Accuracy, Arm
 from distbench.runtime.attempts import Setback, attempt
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import free_host_memory, release_memory
+from distbench.workload.assemble import make_skeleton, parameter_shapes
 from distbench.workload.tasks import make_task
 from distbench.workload.workload import Workload
 
@@ -203,6 +204,9 @@ def _twins(full: Trial) -> list[Trial]:
 def _run_trial(check: Check, trial: Trial) -> None:
     """Touches the verdict only once no Setback can come any more."""
     accuracy, harness = check.accuracy, check.harness
+    if trial.depth and trial.workload.config.lora.targets:  # a twin's last block may gain adapters
+        shapes = parameter_shapes(make_skeleton(trial.workload, trial.depth)[0].module)
+        trial = replace(trial, workload=replace(trial.workload, parameter_shapes=shapes))
     try:
         reference = harness.run(partial(plain.run_reference, trial))
     except Setback as setback:  # the eager arm ran, so the fault is fp64's or the twin's

@@ -60,7 +60,7 @@ def failures(readings: list[Reading]) -> set[str]:
 
 
 def kind_of(name: str) -> str:
-    """One of loss, output, logits, gradient, updated, state and integer."""
+    """One of loss, output, logits, gradient, norm, updated, state and integer."""
     return name.partition(" ")[0]
 
 

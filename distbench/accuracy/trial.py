@@ -11,6 +11,7 @@ from functools import partial
 import torch
 
 from distbench.accuracy import reference as plain
+from distbench.accuracy.norm import judge_against_reference
 from distbench.accuracy.observe import observe
 from distbench.accuracy.reference import Reference, Trial
 from distbench.accuracy.shards import whole_weights
@@ -52,6 +53,7 @@ class _Seen:
 
     sketches: dict[str, Sketches] = field(default_factory=dict)  # by arm
     updates: dict[str, list[Reading]] = field(default_factory=dict)
+    norms: dict[str, float] = field(default_factory=dict)  # of all gradients, if the run clips them
     moved: tuple[Trial, Sketches] | None = None  # the eager arm again, after its step
     tokens: list[list[int]] | None = None  # generated, with the model making its own choices
 
@@ -79,6 +81,9 @@ def judge_trial(trial: Trial, arms: Sequence[str], yardstick: Yardstick, harness
     """`trial` may differ from the yardstick's in what the plain model does not have, such as sharding."""
     seen = harness.run(partial(_run_arms, trial, arms, yardstick.leader, harness), communicates=True)
     readings = _judge(seen.sketches, yardstick, harness)
+    elements = {name: math.prod(each.shape) for name, each in yardstick.exact.items()}
+    for arm, norm in seen.norms.items():
+        readings[arm].append(judge_against_reference(norm, yardstick.baselines[0], elements))
     judged = [Judged(arm, REFERENCE, readings[arm] + seen.updates.get(arm, [])) for arm in arms]
     nudged = len(yardstick.baselines) > 1
     if seen.moved and not any(harness.ranks.gather(failures(judged[0].readings))):
@@ -163,7 +168,7 @@ def _judge(by_arm: dict[str, Sketches], yardstick: Yardstick, harness: Harness) 
 
 def _run_arms(trial: Trial, arms: Sequence[str], leader: Leader, harness: Harness) -> _Seen:
     workload, strategy, seen = trial.workload, trial.workload.strategy, _Seen()
-    model = build_model(workload, harness.compiler, trial.depth)
+    model = build_model(workload, harness.compiler, trial.depth, to_check=True)
     plain.steady(model, trial)
     strategy.keep_buffers_apart(model)  # each rank's reference knows only its own
     state, batches = State(model, strategy), trial.batches()
@@ -178,6 +183,8 @@ def _run_arms(trial: Trial, arms: Sequence[str], leader: Leader, harness: Harnes
         seen.sketches[arm] = observe(task, harness, arm, batches, state, leader)
         if isinstance(task, Training):
             seen.updates[arm] = judge_update(task, initial)
+            if task.grad_norm is not None:
+                seen.norms[arm] = task.grad_norm.item()
             if arm == "eager":
                 task.optimizer.state.clear()  # which makes room for the whole weights
                 moved = replace(trial, weights=whole_weights(task), state=state.moved())

@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from distbench.accuracy.norm import exact_norm, judge_clipping
 from distbench.accuracy.sketch import CHUNK_ELEMENTS, as_real
 from distbench.accuracy.tolerance import FLOORS, NOISE_MULTIPLE, Reading
 from distbench.parallel.strategy import local
@@ -20,11 +21,15 @@ _WEIGHT_DECAY, _EPSILON = 0.01, 1e-8
 
 def judge_update(task: Training, before: dict[str, Tensor]) -> list[Reading]:
     """Takes the step, from the weights in `before` and the gradients that the last pass left."""
-    task.scaler.unscale_(task.optimizer)
+    task.unscale()
     gradients = {name: None if w.grad is None else local(w.grad) for name, w in task.weights.items()}
-    task.update()
-    config = task.workload.config
-    return [
+    config, mesh, readings = task.workload.config, task.workload.strategy.mesh, []
+    norm = exact_norm(gradients.values(), mesh) if config.max_grad_norm else 0.0
+    task.update()  # which clips those gradients in place
+    if config.max_grad_norm and task.grad_norm is not None:
+        clipped = exact_norm(gradients.values(), mesh)
+        readings = judge_clipping(task.grad_norm.item(), norm, clipped, config.max_grad_norm)
+    return readings + [
         _judge_one(
             name, local(weight), before[name], gradients.pop(name), config.optimizer, config.learning_rate
         )

@@ -52,4 +52,5 @@ def describe(readings: Iterable[Reading]) -> str:
     parts = ["the loss"] * kinds["loss"] + [
         f"{kinds[kind]} {noun}" for kind, noun in _NOUNS.items() if kinds[kind]
     ]
+    parts += ["the global norm before and after clipping"] * bool(kinds["norm"])
     return " and ".join(filter(None, [", ".join(parts[:-1]), *parts[-1:]])) or "nothing"

@@ -22,12 +22,13 @@ keys (the default comes first):
   model            llama | hf | custom | a name below     size       full | tiny
   model.config.*   architecture overrides                 task       train | infer | generate
   model.wrap       [Class,...] | auto | size | root       device     auto | cpu | cuda | mps
-  parallel         fsdp | hsdp | fsdp1 | ddp | none       precision  auto | fp32 | bf16 | fp16 | amp
+  parallel         fsdp | hsdp | fsdp1 | ddp | none       precision  auto | fp32 | bf16 | fp16 | amp | fp8
   compile          inductor | aot_eager | eager | none    optimizer  adamw | sgd
   compile.scope    block | model                          accuracy   true | false | only
   checkpointing    none | full | selective                profile    false | true
   data             synthetic | a text or JSON Lines file  wandb.mode auto | online | offline | disabled
-  recipe           stock | tuned
+  recipe           stock | tuned                          packing    auto | stream | pad | pack
+  lora.rank, lora.alpha, lora.targets, lora.dropout, model.freeze, max_grad_norm, attention
   compile=aoti|onnx (exported; infer and generate), generate.max_new_tokens, generate.num_beams, ...
   batch_size (a rank), seq_len, grad_accum, steps, warmup, seed, timeout, output_dir
 

@@ -25,6 +25,7 @@ class Hardware(Schema):
     # Without these, a plan has no time.
     half_tflops: Rate | None = None
     fp32_tflops: Rate | None = None
+    fp8_tflops: Rate | None = None
     memory_gb_per_s: Rate | None = None
     link_gb_per_s: Rate | None = None  # to the other devices of its node
     network_gb_per_s: Rate | None = None

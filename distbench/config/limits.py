@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 MAX_STEPS = 100_000
+MAX_LORA_RANK = 4096
+MAX_PATTERNS, MAX_PATTERN_LENGTH = 1024, 256
 MAX_GRAD_ACCUM = 2**14
 MAX_MICRO_STEP_TOKENS = 2**28  # on one rank
 MAX_LAYERS = 2**10

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter, ValidationError
 from distbench.common.units import parse_size
 from distbench.config import schema
 from distbench.config.limits import MAX_MICRO_STEP_TOKENS, excessive_count
-from distbench.config.schema import Config, GenerateConfig, ModelConfig, TunedConfig, explain
+from distbench.config.schema import Config, GenerateConfig, LoraConfig, ModelConfig, TunedConfig, explain
 from distbench.config.strategies import strategies_with
 from distbench.errors import BadInput
 
@@ -25,7 +25,15 @@ def parse_config(values: dict[str, Any]) -> Config:
         config = _adapter().validate_python(values)
     except ValidationError as error:
         raise explain(error) from None
-    rules = (_limit_rules, _model_rules, _export_rules, _parallel_rules, _step_rules, _generate_rules)
+    rules = (
+        _limit_rules,
+        _model_rules,
+        _export_rules,
+        _parallel_rules,
+        _step_rules,
+        _generate_rules,
+        _finetuning_rules,
+    )
     for refused, reason in (rule for listed in rules for rule in listed(config)):
         if refused:
             raise BadInput(reason)
@@ -136,6 +144,22 @@ def _step_rules(config: Config) -> list[tuple[object, str]]:
         (config.recipe == "stock" and config.tuned != TunedConfig(), "tuned.* needs recipe=tuned"),
         (config.profile and config.accuracy == "only", "accuracy=only times nothing, so it cannot profile"),
         (config.reference_memory and not config.accuracy, "reference_memory needs the accuracy check"),
+    ]
+
+
+def _finetuning_rules(config: Config) -> list[tuple[object, str]]:
+    of_training = {
+        "lora.rank": config.lora.rank,
+        "model.freeze": config.model.freeze,
+        "max_grad_norm": config.max_grad_norm,
+    }
+    return [
+        (not config.lora.rank and config.lora != LoraConfig(), "lora.* needs lora.rank"),
+        *((value and not config.trains, f"{key} needs task=train") for key, value in of_training.items()),
+        (
+            config.precision == "fp8" and config.compile.name in schema.FOREIGN,
+            f"compile={config.compile.name} cannot take torchao's float8 tensors; use precision=bf16",
+        ),
     ]
 
 

@@ -3,17 +3,26 @@
 from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, ValidationError
 
-from distbench.config.limits import MAX_GRAD_ACCUM, MAX_STEPS
+from distbench.config.limits import MAX_GRAD_ACCUM, MAX_LORA_RANK, MAX_PATTERN_LENGTH, MAX_PATTERNS, MAX_STEPS
 from distbench.config.strategies import STRATEGIES, Traits
 from distbench.errors import BadInput, unknown
 
 DEFAULT_STEPS = 6
 DEFAULT_LEARNING_RATE = 1e-4  # as in conf/config.yaml
 # "3" is a number as people type it, but true is not 1.
-Whole = Annotated[int, BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)]
+_NO_FLAG = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
+Whole = Annotated[int, _NO_FLAG]
+Real = Annotated[float, _NO_FLAG]
 Count = Annotated[Whole, Field(gt=0, le=2**24)]
+# One pattern needs no brackets, and null is none.
+Patterns = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=MAX_PATTERN_LENGTH)]],
+    BeforeValidator(lambda value: value if isinstance(value, list) else [] if value is None else [value]),
+    Field(max_length=MAX_PATTERNS),
+]
+ZeroIsOff = AfterValidator(lambda value: value or None)  # as in transformers' Trainer
 Token = Annotated[Whole, Field(ge=0)]
 Kind = Literal[
     "causal_lm",
@@ -57,6 +66,20 @@ class ModelConfig(Schema):
     min_seq_len: Count = 1
     fixed_length: bool = False  # the architecture takes no other seq_len than its own
     config: dict[str, Any] = field(default_factory=dict)
+    freeze: Patterns = field(default_factory=list)  # of parameter names
+
+
+@dataclass(frozen=True)
+class LoraConfig(Schema):
+    rank: Annotated[Annotated[Whole, Field(ge=0, le=MAX_LORA_RANK)] | None, ZeroIsOff] = None
+    alpha: Annotated[float, Field(gt=0, le=10**6)] | None = None
+    targets: Patterns = field(default_factory=list)  # none means the linear layers of the blocks
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+
+    @property
+    def scaled_alpha(self) -> float:
+        """Unless it is given, it follows the rank, so that the update is always scaled by 2."""
+        return self.alpha or 2 * (self.rank or 0)
 
 
 @dataclass(frozen=True)
@@ -145,7 +168,7 @@ class Config(Schema):
     size: Literal["full", "tiny"]
     task: Literal["train", "infer", "generate"]
     device: Literal["auto", "cpu", "cuda", "mps"]
-    precision: Literal["auto", "fp32", "bf16", "fp16", "amp"]
+    precision: Literal["auto", "fp32", "bf16", "fp16", "amp", "fp8"]
     recipe: Literal["stock", "tuned"]
     batch_size: Count | Literal["auto"]
     seq_len: Count
@@ -171,6 +194,8 @@ class Config(Schema):
     diagnose: bool = True
     packing: Literal["auto", "stream", "pad", "pack"] = "auto"
     attention: str = "auto"  # or an implementation of transformers
+    lora: LoraConfig = field(default_factory=LoraConfig)
+    max_grad_norm: Annotated[Annotated[Real, Field(ge=0)] | None, ZeroIsOff] = None
 
     @property
     def rows(self) -> int:

@@ -13,8 +13,13 @@ _PROBE_SIZE = 1024
 _PROBE_SECONDS = 0.4
 
 
+def rate_key(dtype: torch.dtype) -> str:
+    """The key of a hardware file that has the peak of products in that dtype."""
+    return {4: "fp32_tflops", 2: "half_tflops", 1: "fp8_tflops"}[dtype.itemsize]
+
+
 def datasheet_flops(device_name: str, dtype: torch.dtype) -> float | None:
-    tflops = data_sheet(device_name).get("fp32_tflops" if dtype == torch.float32 else "half_tflops")
+    tflops = data_sheet(device_name).get(rate_key(dtype))
     return tflops and tflops * 1e12
 
 
@@ -22,6 +27,8 @@ def find_peak(ranks: Ranks, dtype: torch.dtype, given_tflops: float | None = Non
     if given_tflops:
         return Peak(ranks.world_size * given_tflops * 1e12, "given")
     if ranks.device.type == "cpu":
+        if dtype.itemsize == 1:  # emulated, so there is no such peak
+            return None
         ranks.barrier()  # so that they share cores as in a step
         return Peak(sum(ranks.gather(matmul_rate(dtype))), "measured")
     known = ranks.device.type == "cuda" and not (dtype == torch.float32 and any(tf32_flags().values()))

@@ -2,6 +2,8 @@
 
 import re
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
@@ -28,6 +30,17 @@ class FSDP1(Strategy):
         return self._wrap(root, model.dtype)
 
     def _wrap(self, part: nn.Module, dtype: torch.dtype) -> nn.Module:
+        """A flat parameter has one dtype and one gradient, so frozen weights get a wrapper of their own."""
+        wrapped = [inner for inner in part.modules() if isinstance(inner, FullyShardedDataParallel)]
+        taken = {parameter for inner in wrapped for parameter in inner.parameters()}
+        own = [parameter for parameter in part.parameters() if parameter not in taken]
+        trained = {parameter for parameter in own if parameter.requires_grad}
+        if 0 < len(trained) < len(own):
+            with _taken_out(part, trained):
+                part = self._flatten(part, dtype)
+        return self._flatten(part, dtype)
+
+    def _flatten(self, part: nn.Module, dtype: torch.dtype) -> nn.Module:
         mixed = fsdp.MixedPrecision(dtype, torch.float32, cast_root_forward_inputs=False)
         reshards = self.settings.reshard_after_forward
         with warnings.catch_warnings():
@@ -54,6 +67,22 @@ class FSDP1(Strategy):
     def label(self, model: nn.Module) -> tuple[str, list[int] | None]:
         wrapped = isinstance(model, FullyShardedDataParallel)
         return ("fsdp1", [model.world_size]) if wrapped else ("none", None)  # type: ignore[list-item]
+
+
+@contextmanager
+def _taken_out(part: nn.Module, parameters: set[nn.Parameter]) -> Iterator[None]:
+    """Hides them from one wrapper. Those in its `ignored_states` would be ignored by all around it too."""
+    places = [
+        (owner, name, parameter)
+        for owner in part.modules()
+        for name, parameter in owner.named_parameters(recurse=False, remove_duplicate=False)
+        if parameter in parameters
+    ]
+    for owner, name, _ in places:
+        setattr(owner, name, None)
+    yield
+    for owner, name, parameter in places:
+        setattr(owner, name, parameter)
 
 
 def _plain(path: str) -> str:

@@ -22,6 +22,7 @@ from distbench.results.health import too_small_a_step
 from distbench.results.plan import KINDS, Plan, Speed
 from distbench.runtime.fake import fake_group
 from distbench.runtime.ranks import Ranks
+from distbench.transforms.trainable import changes_parameters
 from distbench.workload.prepare import prepare
 from distbench.workload.tasks import task_type
 from distbench.workload.workload import Workload
@@ -36,6 +37,15 @@ def prepare_for(config: Config, hardware: Hardware, world_size: int) -> Workload
         )
     if config.precision == "auto" and hardware.device == "cuda":
         config = replace(config, precision="bf16")
+    if (
+        config.precision == "fp8"
+        and hardware.device == "cuda"
+        and hardware.half_tflops
+        and not hardware.fp8_tflops
+    ):
+        raise BadInput(
+            f"hardware={hardware.name} has no float8 products; use precision=bf16, or set its fp8_tflops"
+        )
     config = replace(config, model=replace(config.model, pretrained=False))  # values change no size
     ranks = Ranks(0, world_size, min(world_size, hardware.gpus_per_node), torch.device("cpu"))
     with _explaining(f"model={config.model.name} does not load"):
@@ -121,6 +131,9 @@ def _left_out(config: Config) -> list[str]:
         "time: the effect of compile.mode, freezing and cpp_wrapper": tuned_inductor,
         f"time: the compiled arm, since only inductor's is modelled and this is {compile_.name}": (
             compile_.name not in ("none", "inductor")
+        ),
+        "time: that compiling drops the gradients which torchao takes of frozen weights": (
+            config.precision == "fp8" and changes_parameters(config) and compile_.name != "none"
         ),
         "the shorter lengths of compile.dynamic": compile_.dynamic,
         "sequences that end early": config.generates,

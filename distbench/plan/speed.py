@@ -7,6 +7,7 @@ import torch
 from distbench.config.hardware import Hardware
 from distbench.config.schema import Config
 from distbench.measure.counting import COLLECTIVES
+from distbench.measure.peak import rate_key
 from distbench.parallel.mesh import REPLICATE
 from distbench.plan.ledger import Segment
 from distbench.plan.simulate import Trace, most_rounds
@@ -32,8 +33,9 @@ def repeats(segment: Segment, config: Config) -> int:
 
 def communicated(trace: Trace, config: Config) -> dict[str, int]:
     """Whole bytes of each kind of collective, as `profile=true` counts them."""
+    passes = {segment: usage for segment, usage in trace.items() if segment.phase != "optimizer"}
     totals = {
-        name: sum(usage.work[name] * repeats(segment, config) for segment, usage in trace.items())
+        name: sum(usage.work[name] * repeats(segment, config) for segment, usage in passes.items())
         for name in COLLECTIVES.values()
     }
     return {name: size for name, size in totals.items() if size}
@@ -58,14 +60,15 @@ def step_seconds(trace: Trace, workload: Workload, hardware: Hardware, arm: str)
 def share_of_peak(trace: Trace, workload: Workload, hardware: Hardware, step_ms: float) -> float:
     """What the products of a step make of the device's peak. Unlike MFU, it counts recomputed ones."""
     flops = sum(
-        (usage.work["matmul flops"] + usage.work["attention flops"]) * repeats(segment, workload.config)
+        usage.work[f"{kind} flops"] * repeats(segment, workload.config)
         for segment, usage in trace.items()
+        for kind in ("matmul", "float8", "attention")
     )
-    return 1000 * flops / step_ms / _rate(_tflops(workload, hardware), 1e12, 1)
+    return 1000 * flops / step_ms / _peak(hardware, workload.precision.narrowest, 1)
 
 
-def _tflops(workload: Workload, hardware: Hardware) -> float | None:
-    return hardware.fp32_tflops if workload.precision.products == torch.float32 else hardware.half_tflops
+def _peak(hardware: Hardware, dtype: torch.dtype, efficiency: float) -> float:
+    return _rate(getattr(hardware, rate_key(dtype)), 1e12, efficiency)
 
 
 def _overlap(parts: list[tuple[float, float, float]], hardware: Hardware) -> float:
@@ -84,15 +87,18 @@ def _is_compiled(segment: Segment, workload: Workload) -> bool:
 
 
 def _compute_s(work: Counter[str], share: float, phase: str, workload: Workload, hardware: Hardware) -> float:
-    tflops = _tflops(workload, hardware)
     on_host = phase == "optimizer" and workload.config.parallel.cpu_offload
     memory = _rate(
         hardware.host_gb_per_s if on_host else hardware.memory_gb_per_s, 1e9, hardware.memory_efficiency
     )
-    efficiencies = {"matmul": hardware.matmul_efficiency, "attention": hardware.attention_efficiency}
+    precision = workload.precision
+    rates = {
+        "matmul": _peak(hardware, precision.products, hardware.matmul_efficiency),
+        "float8": _peak(hardware, precision.narrowest, hardware.matmul_efficiency),
+        "attention": _peak(hardware, precision.products, hardware.attention_efficiency),
+    }
     products = sum(
-        max(work[f"{kind} flops"] / _rate(tflops, 1e12, efficiency), work[f"{kind} bytes"] / memory)
-        for kind, efficiency in efficiencies.items()
+        max(work[f"{kind} flops"] / rate, work[f"{kind} bytes"] / memory) for kind, rate in rates.items()
     )
     return products + (share * work["pointwise bytes"] + work["copied bytes"]) / memory
 

@@ -14,7 +14,17 @@ import torch
 from distbench import __version__
 from distbench.runtime.ranks import Ranks
 
-_PACKAGES = ("transformers", "diffusers", "triton", "onnxruntime", "numpy", "hydra-core", "wandb")
+_PACKAGES = (
+    "transformers",
+    "diffusers",
+    "peft",
+    "torchao",
+    "triton",
+    "onnxruntime",
+    "numpy",
+    "hydra-core",
+    "wandb",
+)
 # Named families alone, since the rest of an environment may hold anything.
 _VARIABLES = re.compile(
     r"(NCCL|RCCL|TORCH|TORCHINDUCTOR|TORCHDYNAMO|PYTORCH|TRITON|GLOO|OMP|MKL|KMP|MALLOC|CUBLAS)_\w+"

@@ -54,7 +54,7 @@ class _HeadAndLoss(torch.autograd.Function):
         counted = (targets != IGNORED_LABEL).unsqueeze(-1)
         shares, targets = counted / counted.sum(), targets.unsqueeze(-1) * counted
         of_hidden, of_weight = torch.empty_like(hidden), None
-        of_bias = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        of_bias = torch.zeros(len(weight), device=weight.device) if ctx.needs_input_grad[2] else None
         chunks, losses = _chunks(hidden, targets, shares, of_hidden), []
         room = hidden.new_empty(len(chunks[0][0]), len(weight))
         for rows, wanted, share, of_rows in chunks:
@@ -67,13 +67,14 @@ class _HeadAndLoss(torch.autograd.Function):
             # Each row is now the gradient of its logits over `scale`, which is cheaper to apply elsewhere.
             grads.scatter_(-1, wanted, ((chosen - largest).exp() - sums).to(grads.dtype))
             scale = share / sums
-            torch.mul(grads @ weight, scale, out=of_rows)
+            if ctx.needs_input_grad[0]:
+                torch.mul(grads @ weight, scale, out=of_rows)
             if ctx.needs_input_grad[1]:
                 scaled = (rows * scale).to(rows.dtype)
                 of_weight = grads.T @ scaled if of_weight is None else of_weight.addmm_(grads.T, scaled)
             if of_bias is not None:
                 of_bias += (grads * scale).sum(0)
-        ctx.gradients = [of_hidden, of_weight, of_bias]
+        ctx.gradients = [of_hidden if ctx.needs_input_grad[0] else None, of_weight, of_bias]
         return torch.stack(losses).sum()
 
     @staticmethod

@@ -6,11 +6,15 @@ from distbench.transforms import (
     chunked_loss,
     compiling,
     eager_experts,
+    float8,
     generation,
+    lora,
     packing,
 )
 
 ORDER = (
+    float8.choose,  # first, since it replaces modules
+    lora.choose,
     attention.choose,
     packing.choose,
     chunked_loss.choose,

@@ -11,17 +11,20 @@ from distbench.compile.compiler import Compiler
 from distbench.data.batches import Batch
 from distbench.models.blueprint import loss_of
 from distbench.models.layout import Layout, keep_first_layers
-from distbench.models.weights import Skeleton, build_skeleton, filler
+from distbench.models.weights import Skeleton, build_skeleton, filler, names_of_parameters
 from distbench.parallel.ddp import PROBED_BATCHES, has_unused_parameters
 from distbench.parallel.strategy import Unfilled
 from distbench.recipe.apply import tune_units
 from distbench.runtime.precision import cast
+from distbench.transforms import trainable
 from distbench.transforms.transform import Role, Site
 from distbench.workload.workload import Workload
 
 
-def build_model(workload: Workload, compiler: Compiler, depth: int | None = None) -> nn.Module:
-    return assemble(*make_skeleton(workload, depth), workload, compiler)
+def build_model(
+    workload: Workload, compiler: Compiler, depth: int | None = None, to_check: bool = False
+) -> nn.Module:
+    return assemble(*make_skeleton(workload, depth, to_check), workload, compiler)
 
 
 def assemble(skeleton: Skeleton, layout: Layout, workload: Workload, compiler: Compiler) -> nn.Module:
@@ -40,8 +43,9 @@ def assemble(skeleton: Skeleton, layout: Layout, workload: Workload, compiler: C
             return trains and has_unused_parameters(module, forward, batches)
 
     # In training, the shards are the fp32 master weights, and the strategy casts them as it gathers.
+    # A frozen weight needs no master.
     stored = torch.float32 if trains and strategy.shards else dtype
-    fill = filler(skeleton, workload.device, partial(cast, dtype=stored))
+    fill = filler(skeleton, workload.device, partial(cast, dtype=stored), partial(cast, dtype=dtype))
     model = strategy.apply(Unfilled(module, layout.units, fill, dtype, leaves_some_unused))
     tune_units(model, workload.recipe, layout, workload.ranks)
     return model
@@ -56,7 +60,7 @@ def build_plain(
     role: Role = "baseline",
 ) -> nn.Module:
     """Makes a whole, eager model from the same weights, or from those given, passed through `convert`."""
-    skeleton, layout = make_skeleton(workload, depth)
+    skeleton, layout = make_skeleton(workload, depth, to_check=True)
     if weights:
         skeleton = replace(skeleton, value_of=weights.__getitem__)
     _transform(Site(skeleton.module, layout.blocks), workload, role)
@@ -83,8 +87,23 @@ def count_by_training(workload: Workload, depth: int | None) -> tuple[int, int]:
     return sum(size for size, trains in sizes if trains), sum(size for size, trains in sizes if not trains)
 
 
-def make_skeleton(workload: Workload, depth: int | None) -> tuple[Skeleton, Layout]:
-    """Builds the model without weights. A `depth` keeps only that many layers of each stack."""
-    skeleton = build_skeleton(workload.blueprint, workload.config.seed, workload.device)
-    skeleton.module.train(workload.config.trains)
-    return skeleton, keep_first_layers(skeleton.module, workload.layout, depth) if depth else workload.layout
+def parameter_shapes(module: nn.Module) -> dict[tuple[str, ...], tuple[int, ...]]:
+    return {tuple(names): tuple(p.shape) or (1,) for p, names in names_of_parameters(module).items()}
+
+
+def make_skeleton(workload: Workload, depth: int | None, to_check: bool = False) -> tuple[Skeleton, Layout]:
+    """Builds the model without weights. A `depth` keeps only that many layers of each stack.
+
+    One `to_check` gets adapters that have left their start, where half of their gradients are zero.
+    """
+    config, layout = workload.config, workload.layout
+    skeleton = build_skeleton(workload.blueprint, config.seed, workload.device)
+    module = skeleton.module
+    choice = trainable.choose(config, module, layout.blocks) if trainable.changes_parameters(config) else None
+    if depth:
+        layout = keep_first_layers(module, layout, depth)
+    if choice:
+        choice = trainable.for_twin(choice, module, layout.blocks) if depth else choice
+        skeleton = trainable.apply(skeleton, choice, config, moved=to_check)
+    module.train(config.trains)
+    return skeleton, layout

@@ -17,14 +17,16 @@ from distbench.models import repository
 from distbench.models.blueprint import find_blueprint
 from distbench.models.layout import find_layout, keep_first_layers, untied, with_units
 from distbench.models.quirks import with_known_quirks
-from distbench.models.weights import build_skeleton, names_of_parameters
+from distbench.models.weights import build_skeleton
 from distbench.parallel.strategy import make_strategy
 from distbench.recipe.levers import find_recipe
 from distbench.results.record import ModelFacts
 from distbench.runtime.precision import resolve_precision
 from distbench.runtime.ranks import Ranks
+from distbench.transforms import trainable
 from distbench.transforms.order import ORDER
 from distbench.transforms.transform import Site
+from distbench.workload.assemble import parameter_shapes
 from distbench.workload.dtypes import dtype_changes
 from distbench.workload.tasks import task_type
 from distbench.workload.workload import Workload
@@ -52,6 +54,9 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
     module = skeleton.module
     config = replace(config, model=with_known_quirks(config.model, module))
     layout = find_layout(module, config.model)
+    adapted, adapter_notes = trainable.apply_to_draft(skeleton, layout.blocks, config)
+    if adapted:  # blocks that were alike may now differ in what they train
+        layout = replace(layout, depth=layout.depth and find_layout(module, config.model).depth)
     draft = Site(module, layout.blocks, simulated=stands_for is not None)
     transforms = [transform for choose in ORDER if (transform := choose(config, draft))]
     batches = find_batches(config, blueprint.kind, module, strategy.mesh.dp_size, strategy.mesh.dp_rank)
@@ -75,14 +80,15 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
         token_unit=batches.token_unit,
         changes=[
             *blueprint.changes,
+            *adapted,
             *(f"{name} has shape (1,) instead of (): FSDP cannot shard a scalar" for name in scalars),
             *(change for transform in transforms for change in transform.changes),
             *dtype_changes(module, precision, strategy),
         ],
     )
-    notes += [note for transform in transforms for note in transform.notes]
+    notes += [*adapter_notes, *(note for transform in transforms for note in transform.notes)]
     notes += [*(layout.notes if strategy.shards else ()), *skeleton.notes, *batches.notes, *recipe.notes]
-    shapes = {tuple(names): tuple(p.shape) or (1,) for p, names in names_of_parameters(module).items()}
+    shapes = parameter_shapes(module)
     workload = Workload(
         config, precision, strategy, transforms, recipe, blueprint, layout, batches, facts, notes, shapes
     )

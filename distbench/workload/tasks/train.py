@@ -10,6 +10,7 @@ from distbench.data.batches import Batch
 from distbench.data.labels import weigh
 from distbench.errors import BadInput
 from distbench.models.blueprint import loss_of
+from distbench.parallel.clipping import clip_gradients
 from distbench.parallel.strategy import local_bytes
 from distbench.workload.tasks.task import Mark, Observer, Task, unmarked
 from distbench.workload.workload import Workload
@@ -35,11 +36,14 @@ class Training(Task):
         self.optimizer = kind(self.weights.values(), lr=config.learning_rate, fused=fused)
         scaled = workload.precision.scales_loss
         self.scaler = strategy.grad_scaler(workload.device.type, workload.loss_scale, enabled=scaled)
+        self._unscaled = False
+        self.grad_norm: Tensor | None = None  # of the last step, before it was clipped
 
     @classmethod
     def prepare(cls, workload: Workload, module: nn.Module) -> Workload:
         if not workload.facts.trainable_parameters:
-            raise BadInput(f"model={workload.facts.name} has no parameters to train")
+            cause = ", since model.freeze matches them all" * bool(workload.config.model.freeze)
+            raise BadInput(f"model={workload.facts.name} has no parameters to train{cause}")
         return workload
 
     def step(self, batches: list[Batch], mark: Mark = unmarked) -> Tensor:
@@ -66,7 +70,17 @@ class Training(Task):
             parameter.grad = None
         return torch.stack(losses).sum()
 
+    def unscale(self) -> None:
+        """Takes the loss scale out of the gradients, once a step."""
+        if not self._unscaled:
+            self.scaler.unscale_(self.optimizer)
+        self._unscaled = True
+
     def update(self) -> None:
+        if most := self.workload.config.max_grad_norm:
+            self.unscale()
+            self.grad_norm = clip_gradients(self.weights.values(), most, self.workload.strategy.mesh)
+        self._unscaled = False
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()

@@ -1,0 +1,39 @@
+"""Clips gradients by their global norm, however they are sharded."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.utils import get_total_norm
+
+from distbench.parallel.mesh import SHARD, Mesh
+from distbench.parallel.strategy import local
+
+_EPSILON = 1e-6  # as in torch's clip_grad_norm_
+_RUN_ELEMENTS = 2**12
+
+
+def clip_gradients(weights: Iterable[Tensor], most: float, mesh: Mesh) -> Tensor:
+    """Returns the norm before clipping. It never waits for the device, unless the gradients are offloaded."""
+    gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
+    foreach = mesh.ranks.device.type != "mps"
+    pieces = [piece for gradient in gradients for piece in _pieces(gradient) if piece.numel()]
+    square = get_total_norm(pieces, foreach=foreach).to(mesh.ranks.device, torch.float32).square()
+    if mesh.size(SHARD) > 1:  # replicas have the same gradients by now
+        dist.all_reduce(square, group=mesh.group(SHARD))
+    norm = square.sqrt()
+    if gradients:
+        factor = (most / (norm + _EPSILON)).clamp(max=1).to(gradients[0].device)
+        torch._foreach_mul_([each._values() if each.is_sparse else each for each in gradients], factor)
+    return norm
+
+
+def _pieces(gradient: Tensor) -> list[Tensor]:
+    """Tensors with the same norm together. A CPU sums in one long run, and is 0.5% off at 30M elements."""
+    gradient = gradient.coalesce().values() if gradient.is_sparse else gradient
+    if gradient.device.type != "cpu" or gradient.numel() <= _RUN_ELEMENTS:
+        return [gradient]
+    flat = gradient.flatten()
+    whole = len(flat) - len(flat) % _RUN_ELEMENTS
+    return [torch.linalg.vector_norm(flat[:whole].view(-1, _RUN_ELEMENTS), dim=1), flat[whole:]]
