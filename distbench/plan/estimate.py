@@ -16,7 +16,7 @@ from distbench.config.schema import Config
 from distbench.errors import BadInput, first_line
 from distbench.measure.idle import describe_idle
 from distbench.plan.ledger import Ledger
-from distbench.plan.simulate import Trace, simulate
+from distbench.plan.simulate import Trace, assumptions, simulate
 from distbench.plan.speed import communicated, share_of_peak, step_seconds
 from distbench.results.health import too_small_a_step
 from distbench.results.plan import KINDS, Plan, Speed
@@ -77,7 +77,7 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
     arms = [arm for arm in config.arms if arm == "eager" or config.compile.name == "inductor"]
     speeds = {arm: _speed(trace, workload, hardware, arm) for arm in arms}
     collective_bytes = communicated(trace, config) if world_size > 1 else {}
-    notes = [*workload.notes, *idle.notes]
+    notes = [*workload.notes, *idle.notes, *assumptions(trace, workload)]
     if hardware.device == "cuda" and (step_ms := speeds[arms[-1]].step_ms):
         load = share_of_peak(trace, workload, hardware, step_ms)
         notes += too_small_a_step(step_ms, load, peak / parse_size(hardware.memory))
