@@ -204,8 +204,8 @@ def _twins(full: Trial) -> list[Trial]:
 def _run_trial(check: Check, trial: Trial) -> None:
     """Touches the verdict only once no Setback can come any more."""
     accuracy, harness = check.accuracy, check.harness
-    if trial.depth and trial.workload.config.lora.targets:  # a twin's last block may gain adapters
-        shapes = parameter_shapes(make_skeleton(trial.workload, trial.depth)[0].module)
+    if trial.depth and trial.workload.config.lora.rank:  # a twin's last block may gain adapters
+        shapes = parameter_shapes(make_skeleton(trial.workload, trial.depth, to_check=True)[0].module)
         trial = replace(trial, workload=replace(trial.workload, parameter_shapes=shapes))
     try:
         reference = harness.run(partial(plain.run_reference, trial))

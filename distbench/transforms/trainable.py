@@ -39,10 +39,10 @@ def choose(config: Config, module: nn.Module, blocks: list[str]) -> Choice:
     return Choice(*([name for name in each if name not in frozen] for each in (targets, names)))
 
 
-def for_twin(choice: Choice, twin: nn.Module, blocks: list[str]) -> Choice:
-    """A stack's last block stands for those that were cut too, or a twin might have nothing that trains."""
+def cut(choice: Choice, twin: nn.Module, heirs: list[str]) -> Choice:
+    """The choice for a shallower model. Of each stack, the last of `heirs` takes over from those cut."""
     present = {*dict(twin.named_modules()), *dict(twin.named_parameters(remove_duplicate=False))}
-    last = {path.rpartition(".")[0]: path for path in blocks}
+    last = {path.rpartition(".")[0]: path for path in heirs}
 
     def moved(name: str) -> str:
         for stack, block in last.items():

@@ -83,7 +83,8 @@ def count_by_training(workload: Workload, depth: int | None) -> tuple[int, int]:
     facts = workload.facts
     if depth is None and facts.parameters and facts.trainable_parameters is not None:
         return facts.trainable_parameters, facts.parameters - facts.trainable_parameters
-    sizes = [(p.numel(), p.requires_grad) for p in make_skeleton(workload, depth)[0].module.parameters()]
+    twin = make_skeleton(workload, depth, to_check=True)[0].module
+    sizes = [(parameter.numel(), parameter.requires_grad) for parameter in twin.parameters()]
     return sum(size for size, trains in sizes if trains), sum(size for size, trains in sizes if not trains)
 
 
@@ -94,7 +95,8 @@ def parameter_shapes(module: nn.Module) -> dict[tuple[str, ...], tuple[int, ...]
 def make_skeleton(workload: Workload, depth: int | None, to_check: bool = False) -> tuple[Skeleton, Layout]:
     """Builds the model without weights. A `depth` keeps only that many layers of each stack.
 
-    One `to_check` gets adapters that have left their start, where half of their gradients are zero.
+    One `to_check` gets adapters that have left their start, where half of their gradients are zero. Its
+    last blocks also train what those that were cut do, or a twin might have nothing that trains.
     """
     config, layout = workload.config, workload.layout
     skeleton = build_skeleton(workload.blueprint, config.seed, workload.device)
@@ -103,7 +105,7 @@ def make_skeleton(workload: Workload, depth: int | None, to_check: bool = False)
     if depth:
         layout = keep_first_layers(module, layout, depth)
     if choice:
-        choice = trainable.for_twin(choice, module, layout.blocks) if depth else choice
+        choice = trainable.cut(choice, module, layout.blocks if to_check else []) if depth else choice
         skeleton = trainable.apply(skeleton, choice, config, moved=to_check)
     module.train(config.trains)
     return skeleton, layout

@@ -56,7 +56,7 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
     layout = find_layout(module, config.model)
     adapted, adapter_notes = trainable.apply_to_draft(skeleton, layout.blocks, config)
     if adapted:  # blocks that were alike may now differ in what they train
-        layout = replace(layout, depth=layout.depth and find_layout(module, config.model).depth)
+        layout = replace(layout, pattern=layout.pattern and find_layout(module, config.model).pattern)
     draft = Site(module, layout.blocks, simulated=stands_for is not None)
     transforms = [transform for choose in ORDER if (transform := choose(config, draft))]
     batches = find_batches(config, blueprint.kind, module, strategy.mesh.dp_size, strategy.mesh.dp_rank)

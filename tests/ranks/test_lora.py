@@ -232,6 +232,19 @@ def test_a_users_own_frozen_weights_have_no_master_either(pair):
     assert result.eager.memory_breakdown["parameters"] == (2 * 2 * 32 * 32 + 4 * 3 * 32) // 2
 
 
+@pytest.mark.parametrize(
+    "keys", ["lora.rank=4", "model.freeze=[layers.*1,layers.*3,layers.*5,layers.*7,layers.*9]"]
+)
+def test_a_deep_model_is_planned_as_if_every_block_ran(keys):
+    deep = f"size=tiny model.config.num_hidden_layers=16 {keys}"
+    short, whole = plan(deep), plan(deep, whole=True)
+    assert (short.peak_memory_bytes, short.collective_bytes) == (
+        whole.peak_memory_bytes,
+        whole.collective_bytes,
+    )
+    assert short.eager.step_ms == pytest.approx(whole.eager.step_ms)
+
+
 def test_the_base_of_a_70b_takes_two_bytes_a_parameter():
     planned = plan("model=llama3_70b lora.rank=16 checkpointing=full")
     base, adapters = 70_553_706_496, 80 * 16 * (2 * 16384 + 2 * 9216 + 3 * 36864)

@@ -11,6 +11,7 @@ SAMPLE = [
     f"model=llama {SHAPE} checkpointing=selective grad_accum=4",
     f"model=t5 {SHAPE} checkpointing=full",
     f"model=mixtral {SHAPE} optimizer=sgd",
+    f"model=llama {SHAPE} lora.rank=8 precision=bf16 max_grad_norm=1 checkpointing=full",
     "model=toy model.config.width=256 parallel=ddp",
     f"model=nanogpt {SHAPE} recipe=tuned precision=bf16",  # last, since its window stays mapped
 ]

@@ -66,7 +66,7 @@ def test_paths_need_no_quotes(path):
         ("steps=0", "greater than 0"),
         ("steps=1000000000", "limit of 100,000"),
         ("learning_rate=nan", "finite"),
-        ("precision=fp8", "'fp32', 'bf16', 'fp16' or 'amp'"),
+        ("precision=fp4", "'fp32', 'bf16', 'fp16', 'amp' or 'fp8'"),
         ("accuracy=maybe", "'only'"),
         ("llama", "is not KEY=VALUE"),
         ("seed=", "no value"),
