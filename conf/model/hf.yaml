@@ -1,4 +1,5 @@
-# Any causal, masked or sequence-to-sequence model of transformers: set model.hub to a hub id or a folder.
+# Any language model, image classifier or vision-language model of transformers: set model.hub to a hub id or
+# a folder.
 name: hf
 wrap: auto
 batch_size: 1

@@ -1,43 +1,24 @@
 """What the batch of each kind of model holds, and which lengths the model takes."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from distbench.config.schema import Config
+from distbench.data import vision
+from distbench.data.draws import IGNORED_LABEL as IGNORED_LABEL
+from distbench.data.draws import Batch as Batch
+from distbench.data.draws import Draw as Draw
+from distbench.data.draws import Kind as Kind
+from distbench.data.draws import targets
+from distbench.data.draws import text_config as text_config
 from distbench.errors import BadInput
 
-Batch = dict[str, Any]
-IGNORED_LABEL = -100
 MASKED_SHARE = 0.15
 PROMPT_TOKENS = 77  # the length of the CLIP text embedding that conditions a diffusion model
-
-
-@dataclass(frozen=True)
-class Draw:
-    """What a maker of batches draws on."""
-
-    model: Any  # the model's own config
-    rows: int
-    length: int
-    generator: torch.Generator
-    tokens: Callable[[int], Tensor]  # rows of that many tokens
-    mask_token: int
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(self.rows, *shape, generator=self.generator)
-
-
-@dataclass(frozen=True)
-class Kind:
-    make: Callable[[Draw], Batch]
-    token_unit: str  # what one token is
-    row_tokens: Callable[[int], int] = lambda length: length
-    notes: tuple[str, ...] = ()
 
 
 def _causal(draw: Draw) -> Batch:
@@ -54,20 +35,14 @@ def _masked(draw: Draw) -> Batch:
     return {"input_ids": tokens.masked_fill(masked, draw.mask_token), "labels": labels}
 
 
-def _targets(draw: Draw, labels: Tensor) -> Batch:
-    start = getattr(draw.model, "decoder_start_token_id", None) or 0
-    shifted = torch.cat([torch.full((draw.rows, 1), start), labels[:, :-1]], dim=1)
-    return {"decoder_input_ids": shifted, "labels": labels.contiguous()}
-
-
 def _seq2seq(draw: Draw) -> Batch:
     source, continuation = draw.tokens(2 * draw.length).chunk(2, dim=1)
-    return {"input_ids": source.contiguous(), **_targets(draw, continuation)}
+    return {"input_ids": source.contiguous(), **targets(draw, continuation)}
 
 
 def _speech(draw: Draw) -> Batch:
     features = draw.normal(draw.model.num_mel_bins, _audio_frames(draw.model))
-    return {"input_features": features, **_targets(draw, draw.tokens(draw.length))}
+    return {"input_features": features, **targets(draw, draw.tokens(draw.length))}
 
 
 def _audio_classes(draw: Draw) -> Batch:
@@ -105,14 +80,23 @@ _KINDS = {
 
 def find_kind(config: Config, kind: str, module: nn.Module) -> Kind:
     """Raises BadInput if the model does not take this length."""
-    if kind not in _KINDS:
-        raise BadInput(f"model.kind={kind} has no batches so far")
+    if kind == "image_classification":
+        return vision.find_classification(config, module)
     _check_length(config, kind, module)
-    return _KINDS[kind]
+    return vision.find_description(config, module) if kind == "image_text_to_text" else _KINDS[kind]
 
 
-def text_config(model: Any) -> Any:
-    return getattr(model, "text_config", None) or getattr(model, "encoder", None) or model
+def kind_for_data(config: Config, kind: str | None) -> str | None:
+    """A data file has no images, so a vision-language model reads it as a language model."""
+    return "causal_lm" if kind == "image_text_to_text" and config.data != "synthetic" else kind
+
+
+def with_true_length(config: Config, maker: Kind | None) -> Config:
+    """Puts into the config what only the batches know of the length, so that nothing shortens it too far."""
+    if maker and not maker.has_length:
+        return replace(config, seq_len=1)
+    least = max(config.model.min_seq_len, maker.min_length if maker else 1)
+    return replace(config, model=replace(config.model, min_seq_len=least))
 
 
 def _audio_frames(model: Any) -> int:

@@ -23,6 +23,7 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential, nn.ParameterList, nn.Para
 _TO_PYTHON = {"__bool__", "__int__", "__index__", "__float__", "__contains__", "item", "tolist", "numpy"}
 _CHOICES = _TO_PYTHON | {"topk", "argmax", "multinomial", "nonzero", "unique"}
 _TAKE_A_TEMPLATE = {"to", "type_as", "view_as", "reshape_as", "expand_as"}  # after the tensor itself
+_VISION = re.compile("vision|visual|image_encoder")
 _MOST_NAMED = 4
 
 
@@ -183,6 +184,11 @@ def describe_idle(unread: set[str], workload: Workload) -> Idle:
         f"{_listed(sorted(held, key=lambda path: -held[path]))} never {verb}: {they} {count:,} parameters "
         f"({f'{share:.1f}' if share >= 0.1 else 'under 0.1'}% of all), which take memory and add no FLOPs"
     )
+    of_transformers = workload.config.model.build is None
+    if of_transformers and workload.batches.kind == "causal_lm" and any(map(_VISION.search, held)):
+        note += "; model.kind=image_text_to_text runs the images" + " on synthetic data" * (
+            workload.config.data != "synthetic"
+        )
     return Idle(count, list(held), [note])
 
 

@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -31,8 +31,19 @@ _HEADS = {
     "masked_lm": ("AutoModelForMaskedLM", modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES),
     "causal_lm": ("AutoModelForCausalLM", modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
 }
+# These come into question only for a config with none of those above, which has always run on text.
+_IMAGE_HEADS = {
+    "image_text_to_text": (
+        "AutoModelForImageTextToText",
+        modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    ),
+    "image_classification": (
+        "AutoModelForImageClassification",
+        modeling_auto.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES,
+    ),
+}
 # Keys that configs take without declaring them.
-_UNDECLARED_KEYS = ("attn_implementation", "experts_implementation", "decoder_start_token_id")
+_UNDECLARED_KEYS = ("attn_implementation", "experts_implementation", "decoder_start_token_id", "num_labels")
 _OPTIONAL_KEY = re.compile(r'getattr\((?:self\.)?config, "(\w+)"')
 _OPTIONAL_SETTING = re.compile(r'kwargs\.(?:get|pop)\("(\w+)"')
 _MAX_JSON_CHARACTERS = 64_000_000
@@ -81,9 +92,10 @@ def from_hub(model: ModelConfig) -> Blueprint:
             raise BadInput(f"{model.hub} is quantised; {UNQUANTISED}")
         config, changes = _make_config(config_class, stored | _special_tokens(files), model.config)
         kind = model.kind or _kind(config)
-        if kind not in _HEADS:
-            raise unknown("model.kind for a hub model", kind, _HEADS)
-        auto, remote = getattr(transformers, _HEADS[kind][0]), {"trust_remote_code": model.trust_remote_code}
+        auto, remote = _auto_class(config, kind), {"trust_remote_code": model.trust_remote_code}
+        changes += _other_class(config, kind)
+        if kind == "image_classification":  # DeiT has several classifiers, and transformers fails on None
+            config.architectures = config.architectures or []
         make = partial(auto.from_config, dtype=torch.float32, **remote)
         config.name_or_path = files.name
         if runs_own_code and (reference := stored["auto_map"].get(auto.__name__)):
@@ -174,6 +186,8 @@ def _override(config_class: Any, values: dict[str, Any], overrides: dict[str, An
     known = (known - {"kwargs"}) | set(_UNDECLARED_KEYS)
     if "rope_parameters" in known:
         known.add("rope_theta")
+    if known & {"num_channels", "in_channels", "patch_size"}:  # that of the batch, if the model takes any
+        known.add("image_size")
     for key, value in overrides.items():
         if key not in known and key not in _keys_in_code(config_class):
             raise unknown(f"key of {config_class.__name__}: {where}", key, known, most=0)
@@ -226,7 +240,12 @@ def _steady(config: Any, prefix: str = "") -> list[str]:
 def _kind(config: Any) -> str:
     offered = [kind for kind, (auto, names) in _HEADS.items() if _has_head(config, auto, names)]
     if not offered:
-        raise BadInput(f"transformers has no causal, masked or sequence-to-sequence {config.model_type}")
+        if kind := next((kind for kind, head in _IMAGE_HEADS.items() if _has_head(config, *head)), None):
+            return kind
+        raise BadInput(
+            f"transformers has no causal, masked or sequence-to-sequence {config.model_type}, and none that "
+            "classifies or describes images"
+        )
     for kind in offered:
         # BART's one class stands under two heads, and the first is the one that it was trained with.
         if _HEADS[kind][1].get(config.model_type) in (config.architectures or ()):
@@ -236,7 +255,29 @@ def _kind(config: Any) -> str:
     return offered[0]
 
 
-def _has_head(config: Any, auto: str, names: dict[str, str]) -> bool:
+def _auto_class(config: Any, kind: str) -> Any:
+    heads, with_images = _HEADS | _IMAGE_HEADS, _IMAGE_HEADS["image_text_to_text"]
+    if kind not in heads:
+        raise unknown("model.kind for a hub model", kind, heads)
+    # A vision-language model also runs without images.
+    if kind == "causal_lm" and not _has_head(config, *heads[kind]) and _has_head(config, *with_images):
+        return getattr(transformers, with_images[0])
+    return getattr(transformers, heads[kind][0])
+
+
+def _other_class(config: Any, kind: str) -> list[str]:
+    """Says so if the model that is built lacks the config's vision tower, or has another head."""
+    named = config.architectures or ()
+    described = _IMAGE_HEADS["image_text_to_text"][1].get(config.model_type)
+    causal = _HEADS["causal_lm"][1].get(config.model_type, described)
+    if kind == "causal_lm" and described in named and causal != described:
+        return [f"{causal} leaves out the vision tower; model.kind=image_text_to_text builds and runs it"]
+    if kind == "image_classification" and named and "ForImageClassification" not in named[0]:
+        return [f"an image classifier with {config.num_labels} classes stands in for {named[0]}"]
+    return []
+
+
+def _has_head(config: Any, auto: str, names: Mapping[str, Any]) -> bool:
     return config.model_type in names or auto in (getattr(config, "auto_map", None) or ())
 
 

@@ -11,19 +11,15 @@ from unittest import mock
 import torch
 from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_map_only
+from torch.utils._python_dispatch import _disable_current_modes
 
 from distbench.measure.counting import collective_of, tensor_bytes
 from distbench.measure.products import is_attention, is_packed, named_arguments, op_flops
 from distbench.plan.routing import CHOICES, OneHots, balanced_choice
-from distbench.runtime.fake import FakeOperators, FakeTensor, active_fake_mode, fake_mode, finished_collective
+from distbench.runtime.fake import FakeTensor, finished_collective
 from distbench.runtime.nested import tensors_in
+from distbench.runtime.weightless import Weightless
 
-_aten = torch.ops.aten
-_DEVICE = torch.ops.prim.device.default
-_MOST_REAL_ELEMENTS = 2**22
-_UNKNOWN_ANSWERS = {_aten._local_scalar_dense.default: 0, _aten.equal.default: False}
 _FREE = ("_unsafe_view", "all_gather_copy_in", "zeros_like")  # the last makes the optimizer's state, once
 _LOOK_UPS = ("embedding", "gather", "index", "index_select", "scatter_", "index_copy_")  # touch only a part
 
@@ -53,13 +49,9 @@ class Record:
     work: dict[Segment | None, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
 
-class Ledger(TorchDispatchMode):
-    """Floating-point tensors are fake. Small integer ones stay real, since models branch on masks and ids."""
-
+class Ledger(Weightless):
     def __init__(self, gloo_buffers: bool, generates: bool = False) -> None:
         super().__init__()
-        self.fake = fake_mode()
-        self._operators = FakeOperators(self.fake)
         self.record = Record()
         self.segment: Segment | None = None  # None outside the step that counts
         self.kind = "parameters"  # of what is allocated now
@@ -130,21 +122,15 @@ class Ledger(TorchDispatchMode):
         self.record.changes.append((self.segment, holding, size - holding.size))
         holding.size = size
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is _DEVICE and type(args[0]) is FakeTensor:  # two of every three calls
-            return args[0].fake_device
-        # A DTensor comes back as operators on this rank's part, and torchao's float8 on its bytes and scale.
-        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
-            return NotImplemented
-        # DTensor works out whole shapes under a fake mode of its own, and holds none of that.
-        if func.namespace in ("prim", "profiler") or active_fake_mode():
-            return func(*args, **kwargs)
+    def run(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         if func.namespace == "c10d":
             self._collective(func, args)
             return finished_collective(func, args)
-        inputs = list(tensors_in((args, kwargs)))
-        output = self._run(func, args, kwargs, inputs)
+        if (output := self._one_hots.answer(func, args, kwargs)) is None:
+            output = super().run(func, args, kwargs, inputs)
+        self._one_hots.see(func, args)
+        if func in CHOICES and isinstance(args[0], FakeTensor):
+            self._route(func, args, kwargs, output)
         if not func.is_view:
             outputs = list(tensors_in(output))
             self.hold(outputs)
@@ -154,43 +140,14 @@ class Ledger(TorchDispatchMode):
             self.hold([kwargs["out"]], "communication")
         return output
 
-    def _run(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
-        all_real = not any(isinstance(tensor, FakeTensor) for tensor in inputs)
-        in_place = func.overloadpacket.__name__.endswith("_") and torch.Tag.inplace_view not in func.tags
-        needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(func.tags)
-        if all_real and (
-            func.is_view or func._schema.is_mutable or (needs_values and func != _aten.index.Tensor)
-        ):
-            return func(*args, **kwargs)
-        if func in _UNKNOWN_ANSWERS:
-            return _UNKNOWN_ANSWERS[func]
-        if (known := self._one_hots.answer(func, args, kwargs)) is not None:
-            return known
-        if in_place and len(func._schema.returns) < 2:
-            self._one_hots.see(func, args)
-            return args[0] if func._schema.returns else None
-        if needs_values and func == _aten.index.Tensor:
-            args = (args[0], [each for index in args[1] for each in _as_positions(index)])
-        output = self._operators.run(func, args, kwargs)
-        if all_real and all(map(_is_small, tensors_in(output))):
-            return func(*args, **kwargs)
-        if func.is_view:
-            return output
-        if type(output) is FakeTensor:
-            output = _zeros_if_index(output)
-        else:
-            output = tree_map_only(FakeTensor, _zeros_if_index, output)
-        return self._routed(func, args, kwargs, output) if func in CHOICES else output
-
-    def _routed(self, func: Any, args: Any, kwargs: Any, output: Any) -> Any:
+    def _route(self, func: Any, args: Any, kwargs: Any, output: Any) -> None:
         """Takes a choice among scores to be a router's, unless it is that of the next token."""
         if self._generates and not (self.segment and self.segment.in_block):
-            return output
+            return
         self.record.work[self.segment][f"choices by {func.overloadpacket.__name__}"] += 1
         indices = output if isinstance(output, Tensor) else output[1]
         if not isinstance(indices, FakeTensor):
             indices.copy_(balanced_choice(func, args, kwargs, indices))
-        return output
 
     def _collective(self, func: Any, args: Any) -> None:
         if collective := collective_of(func):
@@ -228,23 +185,6 @@ class Ledger(TorchDispatchMode):
 def unwatched() -> AbstractContextManager[Any]:
     """Hides what runs from the ledger, and from selective checkpointing."""
     return _disable_current_modes()
-
-
-def _is_small(tensor: Tensor) -> bool:
-    return tensor.dim() == 0 if tensor.is_floating_point() else tensor.numel() <= _MOST_REAL_ELEMENTS
-
-
-def _zeros_if_index(tensor: Tensor) -> Tensor:
-    """What is chosen by values, such as the next token, is taken to be the first."""
-    if tensor.is_floating_point() or tensor.is_complex() or tensor.is_meta or not _is_small(tensor):
-        return tensor
-    return torch.zeros(tensor.shape, dtype=tensor.dtype)
-
-
-def _as_positions(index: Tensor | None) -> tuple[Tensor | None, ...]:
-    """A fake tensor cannot be indexed by a mask, since the shape depends on the mask's values."""
-    is_mask = index is not None and index.dtype == torch.bool and not isinstance(index, FakeTensor)
-    return index.nonzero(as_tuple=True) if index is not None and is_mask else (index,)
 
 
 def _touched_bytes(tensor: Tensor) -> int:

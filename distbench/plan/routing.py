@@ -40,7 +40,9 @@ class OneHots:
 
     def see(self, func: Any, args: Any) -> None:
         """Follows `F.one_hot`, which scatters ones into zeros."""
-        if func != _aten.scatter_.value or args[0].dtype != torch.long or args[3] != 1:
+        if func is not _aten.scatter_.value or not isinstance(args[0], FakeTensor):
+            return
+        if args[0].dtype != torch.long or args[3] != 1:
             return
         target, dim, index = args[:3]
         known = not isinstance(index, FakeTensor) and target.numel() <= MOST_ONE_HOT_ELEMENTS

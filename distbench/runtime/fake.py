@@ -18,6 +18,7 @@ __all__ = [
     "FakeOperators",
     "FakeTensor",
     "active_fake_mode",
+    "by_positions",
     "fake_group",
     "fake_mode",
     "finished_collective",
@@ -47,7 +48,18 @@ class _Mode(FakeTensorMode):
                 return func(args[0].bfloat16(), args[1].bfloat16(), *args[2:], **kwargs or {}).to(
                     args[0].dtype
                 )
+        if func is _aten.index.Tensor:
+            args = by_positions(*args)
         return super().__torch_dispatch__(func, types, args, kwargs)
+
+
+def by_positions(source: Tensor, indices: list[Tensor | None]) -> tuple[Tensor, list[Tensor | None]]:
+    """A fake tensor cannot be indexed by a mask, since the shape depends on the mask's values."""
+    positions: list[Tensor | None] = []
+    for index in indices:
+        is_mask = type(index) is Tensor and index.dtype == torch.bool
+        positions += index.nonzero(as_tuple=True) if index is not None and is_mask else (index,)
+    return source, positions
 
 
 def fake_mode() -> FakeTensorMode:

@@ -52,6 +52,8 @@ PUBLISHED = {
     ("gpt_oss_20b",): (20_914_757_184, 24),
     ("deepseek_v3",): (671_026_404_352, 61),  # without the layer for multi-token prediction
     ("qwen3_5_27b",): (26_895_998_464, 64),  # the language model alone
+    ("vit",): (86_567_656, 12),
+    ("qwen3_vl_8b",): (8_767_123_696, 27 + 36),
     ("mixtral",): (46_702_792_704, 32),
     ("toy",): (33 * 256 + 4 * (257 * 1024 + 1025 * 256) + 257 * 32, 4),
 }

@@ -82,6 +82,8 @@ def hybrid():
 MEL = 64 * 3 * 80 * 64  # Whisper's first convolution, whose input takes no gradient
 AUDIO = MEL + 32 * 3 * 64 * 64
 PATCHES = 16 * 3 * 8 * 8 * 64
+# A patch has two frames. Two mergers make a token of four patches: one after each layer.
+TOWER = 2 * PATCHES + 2 * layer(16) + 2 * 4 * 256 * (256 + 64)
 # Of 16 blocks of 4 queries, two see all 64 keys, two see 5 blocks and the others 6.
 BIGBIRD_KEYS = (2 * 64 + 2 * 20 + 12 * 24) / 16
 # Scores come in 7 overlapping squares of 8, and each query mixes three half windows of 4.
@@ -101,6 +103,8 @@ A_SEQUENCE = {
     "gpt_oss_20b": 6 * (2 * layer(32, ffn=2 * 3 * 32 + 4, kv=32) + 32 * 64 * 512),
     "deepseek_v3": 6 * (2 * latent_attention(32) + 32 * 64 * (3 * 128 + (1 + 2) * 3 * 32 + 8 + 512)),
     "qwen3_5_27b": hybrid(),
+    "vit": 6 * (PATCHES + 2 * layer(17) + 64 * 10) - 2 * PATCHES,
+    "qwen3_vl_8b": 6 * (TOWER + 2 * layer(32, ffn=3 * 128, kv=32) + 32 * 64 * 512) - 2 * 2 * PATCHES,
     "bert": 6 * (2 * layer(32) + masked_head(32)),
     "roberta": 6 * (2 * layer(32) + masked_head(32)),
     "distilbert": 6 * (2 * layer(32) + masked_head(32)),

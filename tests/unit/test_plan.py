@@ -18,6 +18,7 @@ from distbench.errors import BadInput
 from distbench.measure.peak import datasheet_flops
 from distbench.plan import ledger, routing, scans
 from distbench.results.health import TOO_SMALL
+from distbench.runtime import weightless
 
 
 @pytest.fixture
@@ -73,7 +74,7 @@ def test_short_scans_stand_for_a_long_one(monkeypatch, keys):
 
 
 def test_loop_over_experts_is_planned_with_balanced_routing(monkeypatch):
-    monkeypatch.setattr(ledger, "_MOST_REAL_ELEMENTS", 4096)  # the one-hot has 1024 x 2 x 9
+    monkeypatch.setattr(weightless, "MOST_REAL_ELEMENTS", 4096)  # the one-hot has 1024 x 2 x 9
     keys = f"model=qwen3_30b_a3b {SHAPE} model.config.experts_implementation="
     loop, grouped = plan(f"{keys}eager"), plan(f"{keys}grouped_mm")
     assert loop.idle_parameters == 0
@@ -85,7 +86,7 @@ def test_loop_over_experts_is_planned_with_balanced_routing(monkeypatch):
 
 @pytest.mark.parametrize("most_real", [4096, 2**22])
 def test_each_expert_gets_as_many_tokens(monkeypatch, most_real):
-    monkeypatch.setattr(ledger, "_MOST_REAL_ELEMENTS", most_real)
+    monkeypatch.setattr(weightless, "MOST_REAL_ELEMENTS", most_real)
     with ledger.Ledger(gloo_buffers=False):
         chosen = torch.nn.functional.one_hot(torch.empty(1024, 8).topk(2).indices, 8).permute(2, 1, 0)
         assert chosen.sum((1, 2)).tolist() == [len(torch.where(each)[0]) for each in chosen] == [256] * 8
