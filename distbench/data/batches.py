@@ -133,7 +133,10 @@ def find_batches(
     batches = Batches(config.seed, config.rows, config.seq_len, kind, model, dp_size)
     if path := config.model.batch:
         batches.custom = partial(_as_batch, path, import_function("model.batch", path))
-        batches.make(0, 0)
+        try:  # refuses what is no dict, without the memory of a whole batch
+            batches.make(0, 0, min(config.rows, 2))
+        except Exception:  # the function may take only the run's own number of rows
+            batches.make(0, 0)
         return batches
     if batches.model is None:
         raise BadInput("model.kind needs a module with a .config that has vocab_size; or set model.batch")

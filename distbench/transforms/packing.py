@@ -20,7 +20,7 @@ _ATTENDING_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 def choose(config: Config, draft: Site) -> Transform | None:
     packing = resolve_packing(config)[1]
-    if packing == "stream":
+    if packing == "stream" or config.model.kind not in (None, "causal_lm"):  # the batches refuse other kinds
         return None
     if packing == "pad":
         return Transform(partial(_apply_padding, config.trains))
