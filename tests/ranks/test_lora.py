@@ -238,10 +238,8 @@ def test_a_users_own_frozen_weights_have_no_master_either(pair):
 def test_a_deep_model_is_planned_as_if_every_block_ran(keys):
     deep = f"size=tiny model.config.num_hidden_layers=16 {keys}"
     short, whole = plan(deep), plan(deep, whole=True)
-    assert (short.peak_memory_bytes, short.collective_bytes) == (
-        whole.peak_memory_bytes,
-        whole.collective_bytes,
-    )
+    assert short.memory_breakdown == pytest.approx(whole.memory_breakdown, abs=1024)  # the mesh's own tensors
+    assert short.collective_bytes == whole.collective_bytes
     assert short.eager.step_ms == pytest.approx(whole.eager.step_ms)
 
 
