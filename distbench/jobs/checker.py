@@ -204,6 +204,7 @@ def _without_gpu(config: Config) -> Config:
     return replace(
         config,
         device="cpu",
+        attention=config.attention if config.attention in ("eager", "sdpa") else "auto",
         parallel=replace(config.parallel, cpu_offload=False),
         compile=replace(config.compile, name=name, mode="default"),
     )

@@ -133,6 +133,10 @@ def _series(row: Row, result: Result) -> str:
     return json.dumps([others, devices, threads, row.chosen_batch], sort_keys=True)
 
 
+def _padding(result: Result) -> float | None:
+    return result.data.padding_share if result.data else None
+
+
 def _table(rows: Sequence[Row]) -> Table:
     def rates(unit: str) -> list[float | None]:
         return [
@@ -145,6 +149,7 @@ def _table(rows: Sequence[Row]) -> Table:
         "faster arm": ([row.entry and row.entry.arm for row in rows], str),
         "tokens/s": (rates("tokens/s"), "{:,.1f}".format),
         "sequences/s": (rates("sequences/s"), "{:,.1f}".format),
+        "padding": ([row.setup and row.setup.figure(_padding) for row in rows], "{:.0%}".format),
         "step ms": ([row.figure("step_ms") for row in rows], "{:,.1f}".format),
         "peak memory": ([row.figure("peak_memory_bytes") for row in rows], format_size),
         "compile speed-up": ([row.entry and row.entry.setup.speedup for row in rows], "{:.2f}x".format),
