@@ -12,6 +12,7 @@ from torch import nn
 from distbench.compile.compiler import check_backend, resolve_settings
 from distbench.config.schema import Config, ParallelConfig
 from distbench.data.batches import find_batches
+from distbench.data.kinds import kind_for_data, with_true_length
 from distbench.errors import BadInput
 from distbench.models import repository
 from distbench.models.blueprint import find_blueprint
@@ -50,6 +51,7 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
 
     repository.is_on_hub(config.model)  # refuses a revision that would have no effect
     blueprint = replace(find_blueprint(config.model), needs_values=stands_for is None)
+    blueprint = replace(blueprint, kind=kind_for_data(config, blueprint.kind))
     skeleton = build_skeleton(blueprint, config.seed, device, to_fill=False)
     module = skeleton.module
     config = replace(config, model=with_known_quirks(config.model, module))
@@ -60,6 +62,7 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
     draft = Site(module, layout.blocks, simulated=stands_for is not None)
     transforms = [transform for choose in ORDER if (transform := choose(config, draft))]
     batches = find_batches(config, blueprint.kind, module, strategy.mesh.dp_size, strategy.mesh.dp_rank)
+    config = with_true_length(config, batches.maker)
 
     def spare() -> nn.Module:
         # On the CPU, like the batch that probes it: a buffer on another device would fail the probe.
