@@ -9,6 +9,7 @@ from torch import nn
 from distbench.compile.router_logits import collects_router_logits
 from distbench.config.schema import Config
 from distbench.data.examples import EXAMPLE_IDS
+from distbench.data.kinds import text_config
 from distbench.data.packing import resolve_packing
 from distbench.errors import BadInput
 from distbench.transforms.attention import is_of_transformers
@@ -22,8 +23,9 @@ def choose(config: Config, draft: Site) -> Transform | None:
     packing = resolve_packing(config)[1]
     if packing == "stream" or config.model.kind not in (None, "causal_lm"):  # the batches refuse other kinds
         return None
+    notes = _note_on_positions(draft.module, config.seq_len)
     if packing == "pad":
-        return Transform(partial(_apply_padding, config.trains))
+        return Transform(partial(_apply_padding, config.trains), notes=notes)
     if obstacle := _why_examples_would_mix(draft.module):
         name = config.model.hub or f"model={config.model.name}"
         raise BadInput(f"packing=pack cannot keep the examples of {name} apart: {obstacle}; use packing=pad")
@@ -31,7 +33,7 @@ def choose(config: Config, draft: Site) -> Transform | None:
         return Transform(_apply_own_packing)
     from distbench.transforms import packed_masks  # transformers takes seconds to import
 
-    changes, notes = [], []
+    changes = []
     if (way := packed_masks.find_way(draft.module, config)) == "apart":
         changes.append("sdpa runs on each packed example by itself, in place of a mask of the whole row")
     elif way == "masked":
@@ -40,6 +42,18 @@ def choose(config: Config, draft: Site) -> Transform | None:
             f"{config.seq_len:,} a row, and so works out the scores between examples too"
         )
     return Transform(lambda site: packed_masks.apply(site.module), changes=changes, notes=notes)
+
+
+def _note_on_positions(module: Any, length: int) -> list[str]:
+    text = text_config(getattr(module, "config", None))
+    rope = getattr(text, "rope_parameters", None) or {}
+    short = rope.get("original_max_position_embeddings") or length
+    if rope.get("rope_type") != "longrope" or length <= short:
+        return []
+    return [
+        f"LongRoPE scales a whole batch by its last position, so beyond seq_len={short} a short example may "
+        "have another loss than it has alone, and fail the check"
+    ]
 
 
 def _why_examples_would_mix(module: Any) -> str | None:
