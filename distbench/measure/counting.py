@@ -72,8 +72,7 @@ class OpCounter(TorchDispatchMode):
             self.collective_bytes[collective] += max(map(tensor_bytes, args))
             return output
         flops = op_flops(func, args, kwargs, output, only_needed=True)
-        # Backward runs with gradients off, except while it recomputes a forward pass.
-        if self._in_backward and not torch.is_grad_enabled():
+        if self._in_backward and not _in_a_forward_pass():
             if flops:
                 node: Any = torch._C._current_autograd_node()
                 of_forward = node.metadata.get(Product) if node else None
@@ -101,6 +100,14 @@ class OpCounter(TorchDispatchMode):
             (product, output), self._unlabelled = self._unlabelled, None
             if output.grad_fn:
                 output.grad_fn.metadata[Product] = product  # type: ignore[index]
+
+
+def _in_a_forward_pass() -> bool:
+    """Backward runs with gradients off, except while it recomputes.
+
+    An autograd.Function switches them off for its own forward too, but then also those of forward mode.
+    """
+    return torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()
 
 
 def _needed(flops: int, node: Any) -> int:

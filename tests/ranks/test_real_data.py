@@ -72,6 +72,12 @@ def test_ragged_batches_pass_on_one_graph(pair, keys):
     assert result.attention_kernels == ["packed flash"]
 
 
+def test_recomputing_packed_attention_adds_no_flops(single):
+    keys = ("model=llama", *ON_CHATS, *QUICK, "packing=pack")
+    plain, recomputed = (single.benchmark(*keys, f"checkpointing={mode}") for mode in ("none", "full"))
+    assert recomputed.eager.flops_per_step == plain.eager.flops_per_step
+
+
 def test_generation_answers_the_prompts(single):
     result = single.benchmark(
         "model=llama", *ON_CHATS, "compile=none", "task=generate", "generate.max_new_tokens=3"
