@@ -126,9 +126,9 @@ class Batches:
 
 
 def find_batches(
-    config: Config, kind: str | None, module: nn.Module, dp_size: int, dp_rank: int = 0
+    config: Config, kind: str | None, module: nn.Module, dp_size: int, dp_rank: int = 0, planned: bool = False
 ) -> Batches:
-    """Checks the length and the data file against the model."""
+    """Checks the length and the data file against the model. A plan reads only one step's examples."""
     model = getattr(module, "config", None)
     batches = Batches(config.seed, config.rows, config.seq_len, kind, model, dp_size)
     if path := config.model.batch:
@@ -145,7 +145,7 @@ def find_batches(
     if config.data != "synthetic":
         if kind not in TEXT_KINDS:
             raise BadInput(f"a {kind} model does not read text, so data must be synthetic")
-        _load_file(batches, config, dp_rank)
+        _load_file(batches, config, dp_rank, planned)
     return batches
 
 
@@ -155,7 +155,7 @@ def _as_batch(path: str, make: Callable[..., Any], *arguments: Any) -> Batch:
     return dict(batch)
 
 
-def _load_file(batches: Batches, config: Config, dp_rank: int) -> None:
+def _load_file(batches: Batches, config: Config, dp_rank: int, planned: bool) -> None:
     form, packing, notes = resolve_packing(config)
     assert form
     as_examples = form in CHATS or packing != "stream"
@@ -174,17 +174,17 @@ def _load_file(batches: Batches, config: Config, dp_rank: int) -> None:
         notes.append(f"the model has no tokenizer, so each UTF-8 byte of the text is one token{longer}")
     batches.notes += [*notes, *corpus_notes(data_path(config))]
     if as_examples:
-        _load_examples(batches, config, tokenizer, form, packing, dp_rank)
+        # The timed steps begin again with the first example.
+        steps = 1 if planned else max(config.steps, len(config.arms) * (config.warmup + _UNTIMED_STEPS))
+        _load_examples(batches, config, tokenizer, form, packing, dp_rank, steps)
     else:
         _load_corpus(batches, config, tokenizer)
         batches.facts = DataFacts(form, packing, padding_share=0.0)
 
 
 def _load_examples(
-    batches: Batches, config: Config, tokenizer: Any, form: Format, packing: str, dp_rank: int
+    batches: Batches, config: Config, tokenizer: Any, form: Format, packing: str, dp_rank: int, steps: int
 ) -> None:
-    untimed = len(config.arms) * (config.warmup + _UNTIMED_STEPS)
-    steps = max(config.steps, untimed)  # the timed steps begin again with the first example
     longest = MAX_TOKENS if packing == "stream" else config.seq_len
     encoder = Encoder(longest) if tokenizer is None else HubEncoder(longest, tokenizer, str(config.model.hub))
     vocabulary = text_config(batches.model).vocab_size

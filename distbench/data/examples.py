@@ -44,6 +44,7 @@ class Examples:
     kept: list[Example] = field(default_factory=list)
     cut: int = 0  # of those kept
     left_out: int = 0
+    file_goes_on: bool = False
     least_length: int | None = None  # that would hold a label of any example
     most_in_row: int = 1  # at any length of the run
     _rows: dict[int, list[Row]] = field(default_factory=dict)
@@ -107,13 +108,18 @@ class Examples:
             batch["cu_seqlens"] = torch.tensor(bounds + spare * bounds[-1:], dtype=torch.int32)
         return batch
 
-    def tokens_a_row(self, length: int) -> float:
+    def _typical_rows(self, length: int) -> list[Row]:
+        """Without a last one that is unfinished only because the reading stopped."""
         rows = self.rows(length)
+        return rows[:-1] if self.file_goes_on and self.packing == "pack" and len(rows) > 1 else rows
+
+    def tokens_a_row(self, length: int) -> float:
+        rows = self._typical_rows(length)
         return sum(len(example) for row in rows for example in row) / len(rows)
 
     def facts(self, length: int) -> DataFacts:
         """With the shares of all the rows that were read."""
-        rows, real = self.rows(length), self.tokens_a_row(length)
+        rows, real = self._typical_rows(length), self.tokens_a_row(length)
         labelled = sum(int(example.labelled[1:].sum()) for row in rows for example in row) / len(rows)
         return DataFacts(
             format=self.form,
@@ -159,6 +165,7 @@ def read_examples(
                 sampled = examples.read >= _SAMPLE_EXAMPLES or tokenised >= _SAMPLE_TOKENS
                 most = MOST_EXAMPLES if examples.kept else MOST_WITHOUT_LABEL
                 if (room <= 0 and sampled) or tokenised >= MAX_TOKENS or examples.read >= most:
+                    examples.file_goes_on = True
                     break
     except BadInput as error:
         if room > 0:

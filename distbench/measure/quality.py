@@ -94,7 +94,7 @@ def _hits(output: Mapping[str, Any], batch: Batch, kind: str | None) -> Tensor:
     if kind is None or logits is None or labels is None or logits.shape[:-1] != labels.shape:
         return torch.zeros(0, dtype=torch.bool)
     guesses = logits.argmax(-1)
-    if kind == "causal_lm":
+    if kind in ("causal_lm", "image_text_to_text") and "decoder_input_ids" not in batch:
         guesses, labels = guesses[:, :-1], labels[:, 1:]
     return (guesses == labels)[labels != IGNORED_LABEL]
 

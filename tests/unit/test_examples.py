@@ -107,6 +107,13 @@ def test_a_huge_file_is_read_only_as_far_as_needed(tmp_path):
     assert batches_of(path).facts.examples == 256
 
 
+def test_a_plan_reads_one_step_and_leaves_out_the_row_at_which_it_stopped(tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"prompt": "a", "completion": "bc"}] * 9000)
+    config = load_config(["model=llama", "batch_size=1", "seq_len=1001", "packing=pack", f"data={path}"])
+    facts = find_batches(config, "causal_lm", MODULE, 2, planned=True).facts
+    assert (facts.examples, facts.padding_share) == (751, pytest.approx(1 / 1001))
+
+
 def test_many_ranks_take_different_examples_and_each_reads_only_its_groups(tmp_path):
     path = write(tmp_path / "a.jsonl", ({"prompt": "n", "completion": str(n)} for n in range(2000)))
     by_rank = [batches_of(path, "batch_size=1", 30, rank) for rank in range(30)]
