@@ -5,17 +5,17 @@ A layout is offered where the forward has its arguments. Running the model shows
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distbench.data.draws import Batch, Draw
 
-Pixels = Callable[[Draw], Batch]
 _VISION_CONFIGS = ("vision_config", "vq_config", "encoder")
 
 
@@ -57,15 +57,16 @@ def own_image(model: Any, side: int) -> Image:
     """The image that the config names, or one with that side."""
     size = setting(model, "image_size", "resolution", default=side)
     height, width = (size, size) if isinstance(size, int) else size[-2:]
-    patch = setting(model, "patch_size", default=1)
     channels = setting(model, "num_channels", "in_channels", "in_chans", default=3)
+    values = setting(model, "patch_embed_hidden_size", default=channels)  # of a patch, for want of its side
+    patch = setting(model, "model_patch_size", "patch_size", default=math.isqrt(values // channels))
     return Image(height, width, channels, patch if isinstance(patch, int) else patch[-1])
 
 
 def takes_any_size(arguments: set[str], model: Any) -> bool:
     """Whether the forward is told the size of each image. A model that cuts it into tiles has a fixed one."""
     told = {"image_grid_thw", "image_grid_hw", "image_position_ids", "spatial_shapes", "target_sizes"}
-    sized = "image_sizes" in arguments and hasattr(model, "spatial_merge_size")
+    sized = "image_sizes" in arguments and hasattr(getattr(model, "vision_config", None), "rope_parameters")
     return bool(arguments & {*told, "flattened_patches", "image_patches"}) or sized
 
 
@@ -76,16 +77,32 @@ def merged_patches(model: Any) -> int:
     return merge if isinstance(merge, int) else 4
 
 
-def layouts(arguments: set[str], model: Any, image: Image) -> Iterator[Pixels]:
+@dataclass(frozen=True)
+class Pixels:
+    """Makes the image of each row, in one layout."""
+
+    layout: Callable[[Image, Draw], Batch]
+    arguments: set[str]
+    image: Image  # or one tile of it
+
+    def __call__(self, draw: Draw) -> Batch:
+        """A layout gives every name that a value may have, and the model gets those that it takes."""
+        return {
+            name: value for name, value in self.layout(self.image, draw).items() if name in self.arguments
+        }
+
+    def whole(self, model: Any) -> Image:
+        height, width = (
+            _least_tiles(model) if self.layout is _tiles else (self.image.height, self.image.width)
+        )
+        return replace(self.image, height=height, width=width)
+
+
+def layouts(arguments: set[str], model: Any, image: Image) -> list[Pixels]:
     """The likeliest comes first."""
-    for needs, layout in _LAYOUTS:
-        if needs in arguments and (layout is not _tiles or getattr(model, "image_grid_pinpoints", None)):
-            yield partial(_with_companions, layout, arguments, image)
-
-
-def _with_companions(layout: Callable[..., Batch], arguments: set[str], image: Image, draw: Draw) -> Batch:
-    """A layout gives every name that a model may know a value by, and the model gets those that it takes."""
-    return {name: value for name, value in layout(image, draw).items() if name in arguments}
+    tiled = bool(getattr(model, "image_grid_pinpoints", None))
+    offered = (layout for needs, layout in _LAYOUTS if needs in arguments and (tiled or layout is not _tiles))
+    return [Pixels(layout, arguments, image) for layout in offered]
 
 
 def _each_row(draw: Draw, *values: int) -> Tensor:
@@ -95,10 +112,22 @@ def _each_row(draw: Draw, *values: int) -> Tensor:
 def _plain(image: Image, draw: Draw) -> Batch:
     pixels = draw.normal(image.channels, image.height, image.width)
     batch = {"pixel_values": pixels, "pixel_values_images": pixels}
-    batch["image_sizes"] = _each_row(draw, image.height, image.width)
     if side := getattr(getattr(draw.model, "high_res_vision_config", None), "image_size", None):
         batch["high_res_pixel_values"] = draw.normal(image.channels, side, side)
     return batch
+
+
+def _sized(image: Image, draw: Draw) -> Batch:
+    return _plain(image, draw) | {"image_sizes": _each_row(draw, image.height, image.width)}
+
+
+def _one_tile(image: Image, draw: Draw) -> Batch:
+    real = torch.ones(draw.rows, 1, dtype=torch.bool)
+    return _one_of_several(image, draw) | {"pixel_attention_mask": real}
+
+
+def _least_tiles(model: Any) -> tuple[int, int]:
+    return min(model.image_grid_pinpoints, key=math.prod)
 
 
 def _one_of_several(image: Image, draw: Draw) -> Batch:
@@ -111,7 +140,7 @@ def _one_of_several(image: Image, draw: Draw) -> Batch:
 
 def _tiles(image: Image, draw: Draw) -> Batch:
     """The whole image, and then the tiles of the smallest resolution that the model knows."""
-    height, width = min(draw.model.image_grid_pinpoints, key=math.prod)
+    height, width = _least_tiles(draw.model)
     tiles = 1 + -(-height // image.height) * -(-width // image.width)
     return {
         "pixel_values": draw.normal(tiles, image.channels, image.height, image.width),
@@ -133,7 +162,7 @@ def _padded_tiles(image: Image, draw: Draw) -> Batch:
 
 def _listed_patches(image: Image, draw: Draw, flat: bool = True) -> Batch:
     """The patches of all images in one list. A still image is repeated for each frame of a patch."""
-    frames = setting(draw.model, "temporal_patch_size", default=1)
+    frames = setting(draw.model, "temporal_patch_size", "patch_temporal", default=1)
     shape = [image.channels * frames * image.patch**2] if flat else [image.channels, image.patch, image.patch]
     return {
         "pixel_values": draw.normal(image.patches, *shape).flatten(0, 1),
@@ -156,6 +185,19 @@ def _rows_of_patches(image: Image, draw: Draw) -> Batch:
     }
 
 
+def _pooled_patches(image: Image, draw: Draw) -> Batch:
+    """One crop, of which the model is told which four patches make each token."""
+    height, width = image.grid
+    places = F.pad(torch.arange(image.patches).view(height, width), (0, width % 2, 0, height % 2), value=-1)
+    squares = places.unfold(0, 2, 2).unfold(1, 2, 2)
+    return {
+        "pixel_values": draw.normal(image.patches, image.channels * image.patch**2),
+        "image_token_pooling": squares.reshape(-1, 4).repeat(draw.rows, 1),
+        "image_grids": _each_row(draw, *squares.shape[:2], 0, 0),
+        "image_num_crops": torch.ones(draw.rows, dtype=torch.long),
+    }
+
+
 def _strip_of_patches(image: Image, draw: Draw) -> Batch:
     """The patches of all images side by side."""
     strips = draw.normal(image.channels, image.patch, image.patches * image.patch)
@@ -174,10 +216,13 @@ _LAYOUTS: list[tuple[str, Callable[..., Batch]]] = [
     ("spatial_shapes", _rows_of_patches),
     ("image_patches", _rows_of_patches),
     ("flattened_patches", _rows_of_patches),
+    ("image_token_pooling", _pooled_patches),
     ("target_sizes", _strip_of_patches),
     ("aspect_ratio_ids", _padded_tiles),
     ("image_sizes", _tiles),
+    ("image_sizes", _sized),
     ("pixel_values", _plain),
     ("pixel_values_images", _plain),
     ("pixel_values", _one_of_several),
+    ("pixel_attention_mask", _one_tile),
 ]

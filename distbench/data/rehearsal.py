@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,7 +24,10 @@ class Unsuited(Exception):
 class _Strict(Weightless):
     """Makes two checks that need the values of token ids."""
 
+    operators = 0
+
     def run(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
+        self.operators += 1
         if func is _aten.embedding.default and _has_values(args[1]) and args[1].max() >= len(args[0]):
             raise Unsuited(f"it looks up row {int(args[1].max())} of an embedding that has {len(args[0])}")
         if func is _aten.masked_scatter.default and _has_values(args[1]):
@@ -42,12 +45,17 @@ class Rehearsal:
     """A copy of a model, with fake weights that take no gradient."""
 
     def __init__(self, module: nn.Module, trains: bool) -> None:
-        self._mode = _Strict()
+        self._mode, self.name = _Strict(), type(module).__name__
         stand_ins: dict[int, Any] = {id(buffer): buffer.to("cpu", copy=True) for buffer in module.buffers()}
         with self._mode.fake:
             for weight in module.parameters():
                 stand_ins[id(weight)] = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), False)
         self._module: Any = copy.deepcopy(module, stand_ins).train(trains)
+
+    @property
+    def operators(self) -> int:
+        """How many have run so far."""
+        return self._mode.operators
 
     def image_tokens(self, make: Callable[[Draw], Batch], length: int) -> int:
         """How many positions of the text one image fills."""
@@ -60,7 +68,9 @@ class Rehearsal:
             # Where a model hands the call on to its base model, only that one names the arguments.
             names = {name for each in (owner, *owners) for name in _arguments(each.get_image_features)}
             found = owner.get_image_features(**{name: batch[name] for name in names & batch.keys()})
-            features = sum(each.numel() for each in tensors_in(getattr(found, "pooler_output", found)))
+            if isinstance(found, Mapping):
+                found = found.get("pooler_output", found.get("last_hidden_state"))
+            features = sum(each.numel() for each in tensors_in(found))
         return features // text_config(self._module.config).hidden_size
 
     def check(self, make: Callable[[Draw], Batch], rows: int, length: int) -> None:

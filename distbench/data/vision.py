@@ -1,13 +1,13 @@
 """The batches of image classifiers and of vision-language models, from their configs alone."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from distbench.config.schema import Config
 from distbench.data import images
@@ -29,17 +29,17 @@ def find_classification(config: Config, module: Any) -> Kind:
     if config.compile.dynamic:
         raise BadInput("compile.dynamic varies the length, and an image classifier has none")
     image = images.own_image(model, CLASSIFIED_SIDE)
-    offered: list[Pixels] = [*images.layouts(arguments, model, image)]
+    offered: list[Callable[[Draw], Batch]] = [*images.layouts(arguments, model, image)]
     unit = f"image of {image}"
     if not offered and "input_ids" in arguments:  # each pixel is a token that names its colour
         offered, unit = [_colours], f"image of {model.max_position_embeddings} pixels"
     rehearsal = Rehearsal(module, config.trains)
 
-    def checked(pixels: Pixels) -> Callable[[Draw], Batch]:
+    def checked(pixels: Callable[[Draw], Batch]) -> Callable[[Draw], Batch]:
         rehearsal.check(make := partial(_classified, pixels), min(config.rows, 2), 1)
         return make
 
-    make = _first_that_runs([partial(checked, each) for each in offered], module, "use model=custom")
+    make = _first_that_runs([partial(checked, each) for each in offered], rehearsal, "use model=custom")
     ignored = f"seq_len={config.seq_len} has no effect: a row is one image, whose size model.config sets"
     return Kind(make, unit, lambda _: 1, (ignored,) * (config.seq_len != 1), has_length=False)
 
@@ -49,7 +49,7 @@ def _colours(draw: Draw) -> Batch:
     return {"input_ids": torch.randint(draw.model.vocab_size - 1, shape, generator=draw.generator)}
 
 
-def _classified(pixels: Pixels, draw: Draw) -> Batch:
+def _classified(pixels: Callable[[Draw], Batch], draw: Draw) -> Batch:
     model, batch = draw.model, pixels(draw)
     if model.problem_type == "multi_label_classification":
         return batch | {"labels": (draw.normal(model.num_labels) > 0).float()}
@@ -63,12 +63,14 @@ class _Described:
     """Makes rows of one image, and of text after it."""
 
     pixels: Pixels
-    arguments: set[str]  # of the forward
     image_tokens: int  # 0 if the image takes no place in the row, as with cross-attention
+
+    def encodes_image_alone(self, model: Any) -> bool:
+        return "input_ids" not in self.pixels.arguments or (_has_encoder(model) and not self.image_tokens)
 
     def __call__(self, draw: Draw) -> Batch:
         model, batch = draw.model, self.pixels(draw)
-        if "input_ids" not in self.arguments:  # the encoder reads the image alone
+        if self.encodes_image_alone(model):
             return batch | targets(draw, _plain_text(draw))
         tokens, place = _plain_text(draw), torch.arange(draw.length).repeat(draw.rows, 1)
         is_image = (place >= 1) & (place <= self.image_tokens)
@@ -89,7 +91,7 @@ class _Described:
             "qformer_input_ids": torch.ones(draw.rows, 1, dtype=torch.long),
         }
         batch |= {"input_ids": tokens} | {
-            name: companions[name] for name in sorted(self.arguments & {*companions})
+            name: companions[name] for name in sorted(self.pixels.arguments & {*companions})
         }
         if _has_encoder(model):
             return batch | targets(draw, _plain_text(draw))
@@ -129,33 +131,36 @@ def find_description(config: Config, module: Any) -> Kind:
     rehearsal, largest = Rehearsal(module, config.trains), images.own_image(model, DESCRIBED_SIDE)
     sizes = _sizes(largest, model) if images.takes_any_size(arguments, model) else [largest]
 
-    def checked(layout: int, in_row: bool) -> tuple[_Described, Image]:
+    def checked(pixels: Pixels, in_row: bool) -> _Described:
         for image in sizes:
-            rows = _Described([*images.layouts(arguments, model, image)][layout], arguments, 0)
-            tokens = rehearsal.image_tokens(rows, _LEAST_TEXT) if in_row and "input_ids" in arguments else 0
+            rows = _Described(replace(pixels, image=image), 1)
+            tokens = rehearsal.image_tokens(rows, 1 + _LEAST_TEXT) if in_row else 0
             if 2 * tokens <= shortest:
                 break
-        rows = replace(rows, image_tokens=tokens)
-        rehearsal.check(rows, min(config.rows, 2), tokens + _LEAST_TEXT)
-        return rows, image
+        rehearsal.check(rows := replace(rows, image_tokens=tokens), min(config.rows, 2), tokens + _LEAST_TEXT)
+        return rows
 
-    count = len([*images.layouts(arguments, model, largest)])
     in_row = [True, False] if _takes_placeholders(model, arguments) else [False]
-    ways = [partial(checked, layout, each) for each in in_row for layout in range(count)]
-    rows, image = _first_that_runs(ways, module, _TEXT_ALONE)
+    ways = [
+        partial(checked, pixels, each)
+        for each in in_row
+        for pixels in images.layouts(arguments, model, largest)
+    ]
+    rows: _Described = _first_that_runs(ways, rehearsal, _TEXT_ALONE)
     if shortest < (least := rows.image_tokens + _LEAST_TEXT):
         asked = f"seq_len={config.seq_len}" + ", which compile.dynamic halves," * config.compile.dynamic
         raise BadInput(
             f"{asked} is too short: an image fills {rows.image_tokens:,} positions of a row, "
             f"so the length must be {least:,} or more"
         )
-    shrunk = f"the image has {image} instead of {largest}, so that it fills at most half of seq_len"
-    return Kind(rows, _unit(rows, model, image), notes=(shrunk,) * (image != sizes[0]), min_length=least)
+    image = rows.pixels.image
+    shrunk = f"the image has {image} instead of {sizes[0]}, so that it fills at most half of seq_len"
+    return Kind(rows, _unit(rows, model), notes=(shrunk,) * (image != sizes[0]), min_length=least)
 
 
 def _takes_placeholders(model: Any, arguments: set[str]) -> bool:
     named = _token(model, "image_token_id", "image_token_index") is not None
-    return named or "image_embeds_position_mask" in arguments
+    return "input_ids" in arguments and (named or "image_embeds_position_mask" in arguments)
 
 
 def _sizes(largest: Image, model: Any) -> list[Image]:
@@ -166,8 +171,9 @@ def _sizes(largest: Image, model: Any) -> list[Image]:
     return [replace(largest, height=side, width=side) for side in sides]
 
 
-def _unit(rows: _Described, model: Any, image: Image) -> str:
-    if "input_ids" not in rows.arguments:
+def _unit(rows: _Described, model: Any) -> str:
+    image = rows.pixels.whole(model)
+    if rows.encodes_image_alone(model):
         return f"decoder token; each row also has one image of {image}"
     token = "encoder token" if _has_encoder(model) else "input token"
     places = f"{rows.image_tokens} of each row stand for" if rows.image_tokens else "each row also has"
@@ -176,14 +182,17 @@ def _unit(rows: _Described, model: Any, image: Image) -> str:
     )
 
 
-def _first_that_runs(ways: list[Any], module: nn.Module, advice: str) -> Any:
-    causes = []
+def _first_that_runs(ways: Sequence[Callable[[], Any]], rehearsal: Rehearsal, advice: str) -> Any:
+    """Refuses with the fault of the way that got furthest."""
+    causes = [(-1, "its forward takes no image in a known way")]
     for way in ways:
+        start = rehearsal.operators
         try:
             return way()
         except Unsuited as error:
-            causes.append(str(error))
+            causes.append((rehearsal.operators - start, str(error)))
         except Exception as error:  # a model's code may raise anything on a layout that is not its own
-            causes.append(f"it raises {type(error).__name__}: {first_line(error, 120)}")
-    cause = f"on the likeliest one, {causes[0]}" if causes else "its forward takes no image in a known way"
-    raise BadInput(f"no batch with images was found for {type(module).__name__}: {cause}; {advice}")
+            cause = f"it raises {type(error).__name__}: {first_line(error, 120)}"
+            causes.append((rehearsal.operators - start, cause))
+    cause = max(causes, key=lambda each: each[0])[1]
+    raise BadInput(f"no batch with images was found for {rehearsal.name}, since {cause}; {advice}")

@@ -5,8 +5,8 @@ import re
 import transformers
 
 _SIZES = {
-    r"(.*_)?(hidden_size|embed_dim|hidden_dim|projection_dim)|d_model|output_dim|projector_input_dim": 64,
-    r".*(intermediate_size(_mlp)?|ffn_dim)|d_ff|mlp_dim|projector_output_dim": 64,
+    r"(?!patch_)(.*_)?(hidden_size|embed_dim|hidden_dim|projection_dim|proj_dim)|d_model|output_dim": 64,
+    r".*(intermediate_size(_mlp)?|ffn_dim)|d_ff|mlp_dim|projector_(in|out)put_dim": 64,
     r"(.*_)?(num_attention_heads|num_heads|attention_heads|num_key_value_heads)": 4,
     r"(.*_)?head_dim|d_kv": 16,
     r"num_hidden_layers|num_layers|depth|encoder_layers|decoder_layers|num_global_layers": 2,
@@ -28,6 +28,7 @@ def shrunken(model_type, folder, **settings):
     config_class, tokens = transformers.CONFIG_MAPPING[model_type], {}
 
     def shrink(values):
+        values.pop("per_layer_config", None)
         for key, value in values.items():
             if not isinstance(key, str):
                 continue
@@ -52,6 +53,6 @@ def shrunken(model_type, folder, **settings):
     multimodal_rope = "spatial_merge_size" in (values.get("vision_config") or ())
     shrink(values)
     for key, value in settings.items():
-        values[key] = values[key] | value if isinstance(value, dict) else value
+        values[key] = (values[key] or {}) | value if isinstance(value, dict) else value
     config_class(**values).save_pretrained(folder)
     return ("model=hf", "size=full", f"model.hub={folder}")
