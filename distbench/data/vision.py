@@ -18,7 +18,7 @@ from distbench.errors import BadInput, first_line
 
 CLASSIFIED_SIDE, DESCRIBED_SIDE = 224, 448  # in pixels, where the config names no size
 _LEAST_TEXT = 4  # tokens in a row beside its image: two that may mark it, and two with a label
-_MEDIA_TOKEN = re.compile(r".*(image|img|video|vision|audio|boi|eoi|boa|eoa).*_token_(id|index)")
+_MEDIA_TOKEN = re.compile(r".*(image|img|video|vision|audio|boi|eoi|boa|eoa).*_(id|index)")
 _STARTS = ("vision_start_token_id", "image_start_token_id", "boi_token_id")
 _ENDS = ("vision_end_token_id", "image_end_token_id", "eoi_token_id")
 _TEXT_ALONE = "model.kind=causal_lm runs its language model on text alone"

@@ -28,13 +28,14 @@ def shrunken(model_type, folder, **settings):
     config_class, tokens = transformers.CONFIG_MAPPING[model_type], {}
 
     def shrink(values):
-        values.pop("per_layer_config", None)
+        for by_layer in ("per_layer_config", "out_features", "out_indices", "stage_names"):
+            values.pop(by_layer, None)
         for key, value in values.items():
             if not isinstance(key, str):
                 continue
             if isinstance(value, dict):
                 shrink(value)
-            elif re.fullmatch(r".*_token_(id|index)", key) and not isinstance(value, float):
+            elif re.fullmatch(r".*_token_(id|index)|image_patch_id", key) and not isinstance(value, float):
                 special = key.startswith(("image_token", "video_token")) or value is not None
                 values[key] = (
                     tokens.setdefault(key.rpartition("_")[0], 511 - len(tokens)) if special else None
