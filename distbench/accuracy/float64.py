@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
@@ -47,7 +48,9 @@ def in_float64(precision: torch.dtype, most_saved_bytes: int) -> Iterator[None]:
     torch.set_default_dtype(torch.float64)
     try:
         with (
-            _StayInFloat64(precision, most_saved_bytes),
+            _StayInFloat64(precision, most_saved_bytes) as mode,
+            register_module_forward_pre_hook(lambda module, _: mode.pause(module, True)),
+            register_module_forward_hook(lambda module, *_: mode.pause(module, False), always_call=True),
             torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor),
         ):
             yield
@@ -60,14 +63,24 @@ class _StayInFloat64(TorchFunctionMode):
 
     def __init__(self, precision: torch.dtype, most_bytes: int) -> None:
         super().__init__()
-        self.precision, self.most_bytes = precision, most_bytes
+        self.precision, self.most_bytes, self._paused = precision, most_bytes, False
+
+    def pause(self, module: nn.Module, paused: bool) -> None:
+        """Leaves its own dtypes to an embedding that puts coordinates into buckets, as SmolVLM's does.
+
+        They lie right on the borders, so fp64 would look up other positions. Its weights stay in fp64.
+        """
+        code = getattr(type(module).forward, "__code__", None)
+        if "bucketize" in getattr(code, "co_names", ()) and "Embedding" in type(module).__name__:
+            self._paused = paused
+            torch.set_default_dtype(torch.float32 if paused else torch.float64)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def widen(value: Any) -> Any:
             return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
         kwargs = kwargs or {}
-        if func is Tensor.view:  # it reinterprets bits
+        if self._paused or func is Tensor.view:  # the latter reinterprets bits
             return func(*args, **kwargs)
         if func is F.scaled_dot_product_attention:
             return attention_in_chunks(*args, **kwargs)
