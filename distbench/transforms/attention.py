@@ -102,6 +102,6 @@ def implementation_of(model: nn.Module) -> str | None:
     for path, part in model.named_modules():
         own = getattr(getattr(part, "config", None), "_attn_implementation", None)
         inherited[path] = own or inherited.get(path.rpartition(".")[0])
-        if "attention" in type(part).__name__.lower():
+        if "attention" in type(part).__name__.lower() or hasattr(part, "is_causal"):
             found.add(inherited[path])
     return ", ".join(sorted(filter(None, found))) or None
