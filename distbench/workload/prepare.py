@@ -61,7 +61,8 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
         layout = replace(layout, pattern=layout.pattern and find_layout(module, config.model).pattern)
     draft = Site(module, layout.blocks, simulated=stands_for is not None)
     transforms = [transform for choose in ORDER if (transform := choose(config, draft))]
-    batches = find_batches(config, blueprint.kind, module, strategy.mesh.dp_size, strategy.mesh.dp_rank)
+    mesh = strategy.mesh
+    batches = find_batches(config, blueprint.kind, module, mesh.dp_size, mesh.dp_rank, draft.simulated)
     config = with_true_length(config, batches.maker)
 
     def spare() -> nn.Module:
