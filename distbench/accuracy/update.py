@@ -52,6 +52,7 @@ def _judge_one(
     error, size, update = map(math.sqrt, (sums / max(1, after.numel())).tolist())
     # The update is a few operations on each element, so fp32's own rounding bounds the error.
     rounding = NOISE_MULTIPLE * torch.finfo(torch.float32).eps / 2 * size
+    rounding += torch.finfo(torch.float32).tiny  # below it, fp32 loses its digits or becomes 0
     return Reading(f"updated {name}", "error", error, rounding + FLOORS[torch.float32] * update)
 
 
