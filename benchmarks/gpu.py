@@ -55,6 +55,7 @@ PARTS = {
     "plan": {
         "llama_1b": f"{_LLAMA_1B} {_EAGER}",
         "llama_1b_full": f"{_LLAMA_1B} {_EAGER} checkpointing=full recipe=tuned batch_size=2 seq_len=8192",
+        "llama_1b_lora": f"{_LLAMA_1B} {_EAGER} lora.rank=16 max_grad_norm=1",
         "mixtral_1b": f"{_MIXTRAL_1B} {_EAGER}",
         "llama_1b_fp32": f"{_LLAMA_1B} {_EAGER} precision=fp32 batch_size=1",
         "llama_1b_generate": f"{_LLAMA_1B} {_EAGER} task=generate parallel=none",

@@ -13,6 +13,9 @@ from distbench.config.schema import Config, GenerateConfig, LoraConfig, ModelCon
 from distbench.config.strategies import strategies_with
 from distbench.errors import BadInput
 
+# A vision-language model reads it without its images.
+_READS_TEXT = (None, *schema.TEXT_KINDS, "image_text_to_text")
+
 
 @cache
 def _adapter() -> TypeAdapter[Config]:
@@ -81,7 +84,7 @@ def _model_rules(config: Config) -> list[tuple[object, str]]:
             "model.wrap_min_parameters needs model.wrap=size",
         ),
         (
-            config.data != "synthetic" and (model.batch or model.kind not in (None, *schema.TEXT_KINDS)),
+            config.data != "synthetic" and (model.batch or model.kind not in _READS_TEXT),
             f"model={model.name} does not read text, so data must be synthetic",
         ),
     ]

@@ -57,6 +57,7 @@ class Sample:
     alloc_retries: int | None
     captures: int  # of CUDA graphs
     replays: int
+    grad_norm: float | None
 
 
 class Stepper:
@@ -106,6 +107,7 @@ class Stepper:
             alloc_retries=None if retries is None else (alloc_retries(self.ranks.device) or 0) - retries,
             captures=compiler.cuda_graphs.captures - captures,
             replays=compiler.cuda_graphs.replays - replays,
+            grad_norm=None if self.task.grad_norm is None else self.task.grad_norm.item(),
         )
         return self.ranks.gather(sample)
 

@@ -41,6 +41,7 @@ class TimedStep:
     replays: int
     positions: int | None = None  # with the padding, if the step ran on examples
     labelled: int | None = None
+    grad_norm: float | None = None
 
 
 def least_seconds(config: Config) -> float:
@@ -126,6 +127,7 @@ def _over_ranks(samples: list[Sample], count: StepCount | None) -> TimedStep:
         replays=min(sample.replays for sample in samples),
         positions=total([own.fill.positions if own.fill else None for own in work]),
         labelled=total([own.fill.labelled if own.fill else None for own in work]),
+        grad_norm=samples[0].grad_norm,
     )
 
 
@@ -141,6 +143,8 @@ def _with_times(arm: Arm, steps: Sequence[TimedStep], peak: Peak | None) -> Arm:
     if not steps:
         return arm
     arm = replace(arm, samples_ms=[max(step.ms_by_rank) for step in steps], losses=[s.loss for s in steps])
+    norms = [step.grad_norm for step in steps if step.grad_norm is not None]
+    arm.grad_norms = [norm if math.isfinite(norm) else None for norm in norms]  # as when fp16 overflows
     by_rank = zip(arm.ranks, *(step.ms_by_rank for step in steps), strict=True)
     arm.ranks = [replace(figures, samples_ms=own, step_ms=median(own)) for figures, *own in by_rank]
     for figures, *retries in zip(arm.ranks, *(step.retries_by_rank for step in steps), strict=True):

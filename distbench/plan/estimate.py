@@ -87,6 +87,7 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
         world_size=world_size,
         levers=list(workload.recipe.levers),
         parameters=workload.facts.parameters or 0,
+        trainable_parameters=workload.facts.trainable_parameters,
         idle_parameters=idle.parameters,
         idle_modules=idle.modules,
         peak_memory_bytes=peak,

@@ -1,7 +1,9 @@
 """What a launch's medians and status do not show: steps that stall or are too small, a diverging loss."""
 
 import math
+from collections.abc import Mapping
 from statistics import fmean, median
+from typing import Any
 
 from distbench.results.record import Arm, Result
 
@@ -40,16 +42,23 @@ def diverging_loss(result: Result) -> str | None:
     if result.config.get("task") != "train":
         return None
     first, last = result.quality.first_loss, result.quality.last_loss
+    # A few short answers may well have three times the loss of others, so only the first batch can tell.
+    uneven = result.data is not None and result.data.examples is not None and None not in (first, last)
     for name, arm in result.arms().items():
         losses = timed_losses(arm)
         if len(losses) > 1:
             # Each step has another batch, so the end is held against the largest of the early losses.
             early, late = max(map(abs, last_third(losses[::-1]))), fmean(last_third(losses))
-            if late > 2 * max(early, abs(first or 0)) or math.inf in losses:
+            if (late > 2 * max(early, abs(first or 0)) and not uneven) or math.inf in losses:
                 return f"the loss of the {name} steps rose from {losses[0]:.3g} to {max(losses):.3g}"
     if first is not None and last is not None and not last <= 2 * abs(first):
         return f"training raised the loss on the first batch from {first:.3g} to {last:.3g}"
     return None
+
+
+def is_emulated(config: Mapping[str, Any]) -> bool:
+    """Whether the run's speed says nothing of its settings."""
+    return (config.get("precision"), config.get("device")) == ("fp8", "cpu")
 
 
 def is_light(step_ms: float, mfu: float | None) -> bool:

@@ -18,6 +18,7 @@ class Speed:
 class Plan:
     estimate: bool = True  # so that no reader takes these for measurements
     parameters: int
+    trainable_parameters: int | None = None
     idle_parameters: int  # those that the step never reads
     idle_modules: list[str]  # the outermost paths that hold them
     world_size: int

@@ -129,6 +129,7 @@ class Arm:
     step_ms: float | None = None
     samples_ms: list[float] = field(default_factory=list)
     losses: list[float | None] = field(default_factory=list)
+    grad_norms: list[float | None] = field(default_factory=list)  # before clipping, with max_grad_norm
     tokens_per_step: int | float | None = None
     tokens_per_s: float | None = None
     sequences_per_s: float | None = None

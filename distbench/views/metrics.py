@@ -21,7 +21,7 @@ _ARM_FIGURES = (
     "alloc_retries",
 )
 _SECTION_FIGURES = {
-    "model": ("parameters",),
+    "model": ("parameters", "trainable_parameters"),
     "data": ("packing", "padding_share", "labelled_share", "examples", "cut_examples", "left_out_examples"),
     "sharding": ("world_size", "units", "local_parameters"),
     "compile": ("seconds", "graphs", "graph_breaks", "recompiles"),
@@ -115,7 +115,7 @@ def history(result: Result) -> list[dict[str, float]]:
     rows: dict[int, dict[str, float]] = {}
     contest = labels_of(result).contest
     for name, arm in result.arms().items():
-        for series, values in (("ms", arm.samples_ms), ("loss", arm.losses)):
+        for series, values in (("ms", arm.samples_ms), ("loss", arm.losses), ("grad_norm", arm.grad_norms)):
             for step, value in enumerate(values):
                 if value is not None:
                     rows.setdefault(step, {})[f"step/{name}_{series}"] = value

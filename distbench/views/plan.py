@@ -35,8 +35,9 @@ def plan_lines(plan: Plan) -> list[str]:
     if not plan.fits:
         notes.append("`distbench tune` with the same keys finds what would fit")
     recipe = f"tuned ({', '.join(plan.levers)})" if plan.levers else "stock"
+    run = describe_run(config, plan.parameters, plan.trainable_parameters)
     return [
-        f"{describe_run(config, plan.parameters)}, on {plan.world_size} x {hardware['name']}",
+        f"{run}, on {plan.world_size} x {hardware['name']}",
         f"{config['parallel']['name']}, checkpointing {config['checkpointing']}, recipe {recipe}",
         "Every figure is an estimate from a step on fake tensors, and none is a measurement.",
         "",

@@ -1,6 +1,7 @@
 """One result as a table for the terminal."""
 
 from collections.abc import Callable
+from statistics import median
 from typing import Any
 
 from rich.table import Table
@@ -45,12 +46,15 @@ def print_result(result: Result) -> None:
 def _title(result: Result) -> str:
     devices = result.environment.get("devices")
     where = f", on {len(devices)} x {devices[0]}" if devices else ""
-    return describe_run(result.config, result.model.parameters) + where
+    return describe_run(result.config, result.model.parameters, result.model.trainable_parameters) + where
 
 
-def describe_run(config: dict[str, Any], parameters: int | None) -> str:
+def describe_run(config: dict[str, Any], parameters: int | None, trainable: int | None) -> str:
     size = " (tiny)" if config["size"] == "tiny" else ""
     count = f", {parameters:,} parameters" if parameters else ""
+    if config["task"] == "train" and parameters and trainable and trainable < parameters:
+        rank = config.get("lora", {}).get("rank")
+        count += f" of which {trainable:,} train" + (f" (LoRA of rank {rank})" if rank else "")
     accumulation = f" x {config['grad_accum']} micro-steps" if config["grad_accum"] > 1 else ""
     batch = f"batch {config['batch_size']} x {config['seq_len']}{accumulation} a rank"
     return (
@@ -95,6 +99,7 @@ def _figures(result: Result) -> list[_Figure]:
         ("peak memory, worst rank", lambda arm: arm.peak_memory_bytes, format_size, compression),
         ("reserved memory", lambda arm: arm.reserved_memory_bytes, format_size, ""),
         ("allocator retries", lambda arm: arm.alloc_retries or None, str, ""),
+        ("gradient norm (median)", _grad_norm, "{:,.3g}".format, ""),
         ("updates skipped by the scaler", lambda arm: arm.skipped_steps or None, str, ""),
         ("traced step", traced("step_ms"), milliseconds, ""),
         ("  forward", traced("forward_ms"), milliseconds, ""),
@@ -105,6 +110,11 @@ def _figures(result: Result) -> list[_Figure]:
         ("communicated in it", traced("communicated_bytes"), format_size, ""),
         ("slowest rank in it", traced("slowest_rank"), str, ""),
     ]
+
+
+def _grad_norm(arm: Arm) -> float | None:
+    finite = [norm for norm in arm.grad_norms if norm is not None]
+    return median(finite) if finite else None
 
 
 def _latencies(percentiles: dict[str, float]) -> str:

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from paths import CHECKOUT
 from ranks_pool import RanksPool
 
 pytestmark = [
@@ -36,6 +37,15 @@ def test_tuned(gpus, model, backend):
 @pytest.mark.parametrize("setting", ["parallel=fsdp1", "parallel=ddp", "precision=fp16", "precision=amp"])
 def test_matrix(gpus, setting):
     assert gpus.benchmark(setting).status == "pass"
+
+
+@pytest.mark.parametrize("keys", ["lora.rank=8 recipe=tuned", "parallel.cpu_offload=true", "precision=fp8"])
+def test_fine_tuning_on_packed_chats(gpus, keys):
+    if "fp8" in keys and torch.cuda.get_device_capability() < (8, 9):
+        pytest.skip("needs a GPU with float8 products")
+    data = (f"data={CHECKOUT / 'examples/chat.jsonl'}", "packing=pack", "seq_len=256")
+    result = gpus.benchmark("model=qwen3_8b", "compile=inductor", "max_grad_norm=1", *data, *keys.split())
+    assert (result.status, result.attention_kernels) == ("pass", ["packed varlen"])
 
 
 def test_eager_against_eager_has_a_memory_ratio_of_one(gpus):

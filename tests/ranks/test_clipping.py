@@ -10,6 +10,7 @@ from distbench.accuracy import norm
 from distbench.config.compose import load_config
 from distbench.parallel import clipping
 from distbench.parallel.mesh import SHARD, Mesh
+from distbench.views.metrics import history
 from distbench.workload.assemble import build_plain
 from distbench.workload.prepare import prepare
 from distbench.workload.tasks import make_task, train
@@ -50,6 +51,9 @@ def test_it_passes_and_says_what_was_checked(pair, keys):
     result = pair.benchmark(*KEYS, *keys.split())
     assert result.status == "pass"
     assert "the global norm before and after clipping" in result.accuracy.checked[0]
+    norms = result.eager.grad_norms
+    assert len(norms) == 2 and all(0.5 < each < 5 for each in norms)  # without fp16's loss scale
+    assert [row["step/eager_grad_norm"] for row in history(result)] == norms
 
 
 def each_shard_alone(weights, most, mesh):

@@ -10,9 +10,10 @@ from statistics import median
 
 from distbench.common.units import format_size
 from distbench.config.keys import short_key
+from distbench.results.health import is_emulated
 from distbench.results.setups import ABSENT, ARMS, Setup, show
 from distbench.views.report.contents import Contents
-from distbench.views.report.standings import Entry, margin_over, only_compiles, place_title
+from distbench.views.report.standings import EMULATED, Entry, margin_over, only_compiles, place_title
 
 # What distbench or torchrun sets by a key, and so is no second difference.
 _FOLLOWERS = {
@@ -70,6 +71,8 @@ class Effect:
     @property
     def remark(self) -> str:
         said = [f"{what} in {count} of {self.pairs} pair(s)" for what, count in self.failures.items()]
+        entries = (entry for pairs in self.arms.values() for pair in pairs for entry in pair)
+        said += [EMULATED] * any(is_emulated(entry.setup.settings) for entry in entries)
         return "; ".join(said + ["the work differs"] * (self.workloads[0] != self.workloads[1]))
 
 

@@ -7,10 +7,13 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from distbench.config.keys import Role
+from distbench.results.health import is_emulated
 from distbench.results.labels import label_setups, telling_digests
 from distbench.results.record import Result
 from distbench.results.setups import ARMS, RANK_COUNTS, Facts, Setup, arm_figure, workload_settings
 from distbench.results.stats import assumed_noise, launch_ratio
+
+EMULATED = "float8 on a CPU, whose speed means nothing"
 
 
 def only_compiles(key: str) -> bool:
@@ -37,7 +40,8 @@ class Entry:
     @property
     def how(self) -> str:
         backend = self.setup.settings.get("compile.name")
-        return "eager" if self.arm == "eager" else f"compiled with {backend}"
+        how = "eager" if self.arm == "eager" else f"compiled with {backend}"
+        return f"{how} ({EMULATED})" if is_emulated(self.setup.settings) else how
 
     @cached_property
     def noise(self) -> float:

@@ -55,6 +55,7 @@ class Observer:
 
 class Task(ABC):
     optimizer: torch.optim.Optimizer | None = None
+    grad_norm: Tensor | None = None  # of the last step before it was clipped, if it was
     watched_passes: float = math.inf  # of the first step, in which the ranks compare their collectives
 
     def __init__(self, model: nn.Module, workload: Workload) -> None:

@@ -37,7 +37,6 @@ class Training(Task):
         scaled = workload.precision.scales_loss
         self.scaler = strategy.grad_scaler(workload.device.type, workload.loss_scale, enabled=scaled)
         self._unscaled = False
-        self.grad_norm: Tensor | None = None  # of the last step, before it was clipped
 
     @classmethod
     def prepare(cls, workload: Workload, module: nn.Module) -> Workload:
