@@ -17,7 +17,7 @@ from distbench.measure.counting import collective_of, tensor_bytes
 from distbench.measure.products import is_attention, is_packed, named_arguments, op_flops
 from distbench.plan.routing import CHOICES, OneHots, balanced_choice
 from distbench.runtime.fake import FakeTensor, finished_collective
-from distbench.runtime.nested import tensors_in
+from distbench.runtime.nested import map_tensors, tensors_in
 from distbench.runtime.weightless import Weightless
 
 _FREE = ("_unsafe_view", "all_gather_copy_in", "zeros_like")  # the last makes the optimizer's state, once
@@ -121,6 +121,13 @@ class Ledger(Weightless):
     def _change(self, holding: Holding, size: int) -> None:
         self.record.changes.append((self.segment, holding, size - holding.size))
         holding.size = size
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # DTensor would take a third of a plan's time to work out that an optimizer updates shards in place.
+        if DTensor in types and func.__name__.startswith(("_foreach", "_fused")) and not func._schema.returns:
+            args = map_tensors(args, lambda each: getattr(each, "_local_tensor", each))
+            types = {type(each) for each in tensors_in((args, kwargs))}
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     def run(self, func: Any, args: Any, kwargs: Any, inputs: list[Tensor]) -> Any:
         if func.namespace == "c10d":
