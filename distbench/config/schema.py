@@ -77,6 +77,10 @@ class LoraConfig(Schema):
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
 
     @property
+    def uses_default_targets(self) -> bool:
+        return self.targets in ([], ["all-linear"])  # peft's word for them
+
+    @property
     def scaled_alpha(self) -> float:
         """Unless it is given, it follows the rank, so that the update is always scaled by 2."""
         return self.alpha or 2 * (self.rank or 0)

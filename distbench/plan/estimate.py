@@ -19,7 +19,7 @@ from distbench.plan.ledger import Ledger
 from distbench.plan.simulate import Trace, assumptions, simulate
 from distbench.plan.speed import communicated, share_of_peak, step_seconds
 from distbench.results.health import too_small_a_step
-from distbench.results.plan import KINDS, Plan, Speed
+from distbench.results.plan import CANNOT_COMPILE, KINDS, Plan, Speed
 from distbench.runtime.fake import fake_group
 from distbench.runtime.ranks import Ranks
 from distbench.transforms.trainable import changes_parameters
@@ -78,6 +78,8 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
     speeds = {arm: _speed(trace, workload, hardware, arm) for arm in arms}
     collective_bytes = communicated(trace, config) if world_size > 1 else {}
     notes = [*workload.notes, *idle.notes, *assumptions(trace, workload)]
+    if _has_units_in_graphs(workload) and config.checkpointing != "none":
+        notes.append(CANNOT_COMPILE)
     if hardware.device == "cuda" and (step_ms := speeds[arms[-1]].step_ms):
         load = share_of_peak(trace, workload, hardware, step_ms)
         notes += too_small_a_step(step_ms, load, peak / parse_size(hardware.memory))
@@ -101,7 +103,7 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
         tokens_per_s=speeds[arms[-1]].tokens_per_s,
         eager=speeds["eager"],
         compiled=speeds.get("compiled"),
-        leaves_out=_left_out(config),
+        leaves_out=_left_out(workload),
         notes=notes,
         data=workload.batches.facts,
     )
@@ -116,7 +118,16 @@ def _speed(trace: Trace, workload: Workload, hardware: Hardware, arm: str) -> Sp
     return Speed(1000 * seconds, num_tokens / seconds or None)
 
 
-def _left_out(config: Config) -> list[str]:
+def _has_units_in_graphs(workload: Workload) -> bool:
+    """Whether FSDP's hooks lie inside the compiled blocks, where each of them breaks the graph."""
+    config, layout = workload.config, workload.layout
+    by_block = "compiled" in config.arms and config.compile.scope == "block"
+    inside = tuple(f"{block}." for block in layout.blocks)
+    return by_block and workload.strategy.shards and any(unit.startswith(inside) for unit in layout.units)
+
+
+def _left_out(workload: Workload) -> list[str]:
+    config = workload.config
     on_gpu, compile_ = config.device != "cpu", config.compile
     memory = (
         "kernel workspaces, fragmentation, the GPU runtime" if on_gpu else "kernel workspaces, Python itself"
@@ -136,6 +147,7 @@ def _left_out(config: Config) -> list[str]:
         "time: that compiling drops the gradients which torchao takes of frozen weights": (
             config.precision == "fp8" and changes_parameters(config) and compile_.name != "none"
         ),
+        "time: that each unit inside a block breaks its compiled graph": _has_units_in_graphs(workload),
         "the shorter lengths of compile.dynamic": compile_.dynamic,
         "sequences that end early": config.generates,
     }

@@ -6,6 +6,10 @@ from typing import Any
 from distbench.results.record import DataFacts
 
 KINDS = ("parameters", "gradients", "optimizer", "activations", "communication")
+CANNOT_COMPILE = (
+    "a run would end as invalid: a checkpointed block compiles whole or not at all, and model.wrap puts "
+    "units inside the blocks; wrap only the blocks, or use checkpointing=none or compile=none"
+)
 
 
 @dataclass(frozen=True)

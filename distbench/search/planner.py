@@ -17,7 +17,7 @@ from distbench.config.schema import Config
 from distbench.errors import BadInput
 from distbench.jobs.checker import Checker
 from distbench.jobs.points import compose_points
-from distbench.results.plan import Plan
+from distbench.results.plan import CANNOT_COMPILE, Plan
 from distbench.search.request import Request
 
 _MOST_CHILDREN = 8  # each takes about 0.4 GiB
@@ -59,6 +59,8 @@ class Planner:
             self._idle.append(checker)
         if plan is None:
             raise BadInput(f"model={point.config.model.name} cannot be planned; `distbench plan` shows why")
+        if CANNOT_COMPILE in plan.notes:
+            raise BadInput(CANNOT_COMPILE)
         with self._lock:
             self._count += 1
             self._meter.say(f"planning candidates: {self._count} so far", self._time_left())

@@ -23,7 +23,9 @@ _MOVED_SIZE = 0.002  # of an element of the update B·A in the check: a tenth of
 def find_targets(module: nn.Module, blocks: list[str], settings: LoraConfig) -> list[str]:
     """The paths of the linear layers to adapt, and the names of the stacked experts."""
     layers = linear_layers(module)
-    if not settings.targets:
+    if any(".lora_" in path for path in layers):
+        raise BadInput("this model has LoRA adapters already, and they are what trains; drop lora.rank")
+    if settings.uses_default_targets:
         inside, left_out = tuple(f"{path}." for path in blocks) or "", routers(module)
         # A model whose blocks are themselves linear layers has them as its targets.
         found = [path for path in layers if f"{path}.".startswith(inside) and path not in left_out]

@@ -101,7 +101,7 @@ def apply_to_draft(skeleton: Skeleton, blocks: list[str], config: Config) -> tup
         if not choice.targets and 0 < len(set(tied).intersection(choice.unfrozen)) < len(tied)
     ]
     if choice.targets and experts:
-        notes += _notes_on_experts(experts, choice.targets, named=bool(config.lora.targets))
+        notes += _notes_on_experts(experts, choice.targets, named=not config.lora.uses_default_targets)
     return changes, notes
 
 

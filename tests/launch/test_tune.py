@@ -33,9 +33,20 @@ def too_large(folder):
     return tune(folder, "hardware=h100", "world_size=2", "memory_limit=130MiB", *keys)
 
 
+def nested_units(folder):
+    keys = (
+        "model.wrap=size",
+        "model.wrap_min_parameters=100",
+        "batch_size=1",
+        "parallel=fsdp",
+        "recipe=stock",
+    )
+    return tune(folder, "hardware=h100", "world_size=2", "checkpointing=none,full", *keys)
+
+
 @pytest.fixture(scope="module")
 def outcome(request, tmp_path_factory):
-    scenarios = {scenario.__name__: scenario for scenario in (measured, planned, too_large)}
+    scenarios = {scenario.__name__: scenario for scenario in (measured, planned, too_large, nested_units)}
     return run_together(selected(scenarios, request), tmp_path_factory.mktemp("tune"), at_once=2)
 
 
@@ -63,6 +74,13 @@ def test_absent_cluster_is_ranked_by_the_plan_and_says_so(outcome, name):
     assert {entry["settings"]["parallel"] for entry in advice["ranking"]} == {"fsdp", "hsdp"}
     assert [entry["settings"]["batch_size"] for entry in advice["ranking"]] == ["4096", "4096", "64", "64"]
     assert not (launch.folder / "outputs").exists()
+
+
+@pytest.mark.parametrize("name", ["nested_units"])
+def test_what_could_not_be_compiled_is_no_candidate(outcome, name):
+    launch = outcome(name)
+    assert "checkpointing=none" in launch.advice["command"]
+    assert len(launch.advice["ranking"]) == 1
 
 
 @pytest.mark.parametrize("name", ["too_large"])

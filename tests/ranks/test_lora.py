@@ -14,11 +14,13 @@ from ranks_pool import TINY, cpu_ranks, custom, live, run_benchmark
 from torch import nn
 
 from distbench.config.compose import load_config
+from distbench.config.schema import LoraConfig
 from distbench.errors import BadInput
 from distbench.models import weights
 from distbench.models.names import matching
 from distbench.parallel.strategy import local
 from distbench.transforms import compiling
+from distbench.transforms.lora import find_targets
 from distbench.transforms.transform import Transform
 from distbench.workload import prepare as preparing
 from distbench.workload.assemble import build_plain, make_skeleton
@@ -166,7 +168,7 @@ def test_by_default_neither_experts_nor_routers_nor_the_head_are(tmp_path):
     assert any("lora.targets" in note for note in prepared("model=mixtral", "lora.rank=2").notes)
     keys = (*llama4(tmp_path), "lora.rank=2")  # whose router is an nn.Linear
     assert "model.layers.0.feed_forward.shared_expert.up_proj" in adapted(*keys)
-    assert not any("router" in path for path in adapted(*keys))
+    assert not any("router" in path for path in adapted(*keys, "lora.targets=all-linear"))
     assert adapted(*keys, "lora.targets=layers.0.*.router") == {"model.layers.0.feed_forward.router"}
 
 
@@ -217,6 +219,12 @@ def test_freezing_by_name():
 def test_refusals(keys, message):
     with pytest.raises(BadInput, match=re.escape(message)):
         prepared(*keys.split())
+
+
+def test_a_model_is_not_adapted_twice():
+    module = make_skeleton(prepared(*LORA), None)[0].module
+    with pytest.raises(BadInput, match="has LoRA adapters already"):
+        find_targets(module, [], LoraConfig(rank=4))
 
 
 def test_a_missing_extra_gets_its_command(monkeypatch):

@@ -5,6 +5,7 @@ import json
 import math
 import re
 import shlex
+import shutil
 import sys
 from dataclasses import fields
 from itertools import product, takewhile
@@ -105,6 +106,8 @@ def readers_folder(tmp_path, monkeypatch):
         if named := re.match(r"# (myconf/[\w/]+\.yaml)\n", block):
             (tmp_path / named[1]).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / named[1]).write_text(block)
+    shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
+    shutil.copy(CHECKOUT / "examples" / "chat.jsonl", tmp_path)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # --config-dir adds to it
 
