@@ -157,6 +157,8 @@ def _resolved(composed: DictConfig) -> Values:
                     f"the file of model={written['model'].get('name')} sets no {key}; add it there"
                 )
             composed[key] = written["model"][key]
+    if written.get("seq_len") is None and written["model"].get("hub"):
+        composed.model.room_for_image = written["model"].get("room_for_image", True)
     if written.get("steps") is None:  # only then may a GPU take more steps without being asked to
         composed.steps, composed.min_seconds = DEFAULT_STEPS, written.get("min_seconds")
     for key, text in leaves(written):

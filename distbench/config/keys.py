@@ -96,6 +96,7 @@ KEYS = {
     "min_seconds": Key(Role.BOOKKEEPING, older=0),
     "allow_unused_keys": Key(Role.BOOKKEEPING, older=False),
     "diagnose": Key(Role.BOOKKEEPING, older=False),
+    "model.room_for_image": Key(Role.BOOKKEEPING, older=False),  # a result has the seq_len that it led to
     "wandb": Key(Role.BOOKKEEPING),
     "repeats": Key(Role.BOOKKEEPING),
     "wandb.project": Key(Role.TEXT),

@@ -66,6 +66,7 @@ class ModelConfig(Schema):
     min_seq_len: Count = 1
     fixed_length: bool = False  # the architecture takes no other seq_len than its own
     config: dict[str, Any] = field(default_factory=dict)
+    room_for_image: bool = False  # seq_len is only a default, and grows if an image needs more
     freeze: Patterns = field(default_factory=list)  # of parameter names
 
 

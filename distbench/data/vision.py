@@ -24,6 +24,12 @@ _ENDS = ("vision_end_token_id", "image_end_token_id", "eoi_token_id")
 _TEXT_ALONE = "model.kind=causal_lm runs its language model on text alone"
 
 
+class NoRoomForImage(BadInput):
+    def __init__(self, message: str, image_tokens: int = 0) -> None:
+        super().__init__(message)
+        self.image_tokens = image_tokens
+
+
 def find_classification(config: Config, module: Any) -> Kind:
     model, arguments = module.config, images.arguments_of(module)
     if config.compile.dynamic:
@@ -149,9 +155,10 @@ def find_description(config: Config, module: Any) -> Kind:
     rows: _Described = _first_that_runs(ways, rehearsal, _TEXT_ALONE)
     if shortest < (least := rows.image_tokens + _LEAST_TEXT):
         asked = f"seq_len={config.seq_len}" + ", which compile.dynamic halves," * config.compile.dynamic
-        raise BadInput(
+        raise NoRoomForImage(
             f"{asked} is too short: an image fills {rows.image_tokens:,} positions of a row, "
-            f"so the length must be {least:,} or more"
+            f"so the length must be {least:,} or more",
+            rows.image_tokens,
         )
     image = rows.pixels.image
     shrunk = f"the image has {image} instead of {sizes[0]}, so that it fills at most half of seq_len"

@@ -13,6 +13,7 @@ from distbench.compile.compiler import check_backend, resolve_settings
 from distbench.config.schema import Config, ParallelConfig
 from distbench.data.batches import find_batches
 from distbench.data.kinds import kind_for_data, with_true_length
+from distbench.data.vision import NoRoomForImage
 from distbench.errors import BadInput
 from distbench.models import repository
 from distbench.models.blueprint import find_blueprint
@@ -40,6 +41,21 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
 
     It downloads no weights and never communicates, so the ranks need no process group.
     """
+    try:
+        return _prepare(config, ranks, stands_for)
+    except NoRoomForImage as short:
+        if not config.model.room_for_image:
+            raise
+        image = short.image_tokens
+    length = (image + config.seq_len) * (2 if config.compile.dynamic else 1)  # which halves it
+    workload = _prepare(replace(config, seq_len=length), ranks, stands_for)
+    note = (
+        f"seq_len is {length:,} instead of {config.seq_len:,}, since an image alone fills {image:,} positions"
+    )
+    return replace(workload, notes=[note, *workload.notes])
+
+
+def _prepare(config: Config, ranks: Ranks, stands_for: torch.device | None) -> Workload:
     device, target = ranks.device, stands_for or ranks.device
     config, notes = _suited_to(target, config)
     precision = resolve_precision(config.precision, device)

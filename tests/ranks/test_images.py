@@ -94,6 +94,16 @@ def test_reference_looks_up_the_positions_that_fp32_does(pair, tmp_path):
     assert result.accuracy.baseline_error < 1e-5
 
 
+def test_default_length_grows_to_hold_an_image_of_one_size(single, tmp_path):
+    keys = describing("llava", tmp_path, vision_config={"image_size": 168, "patch_size": 14})
+    result = single.benchmark(*keys, "seq_len=null", "compile=none", "accuracy=false")
+    assert (result.config["seq_len"], result.eager.tokens_per_step) == (144 + 128, 2 * (144 + 128))
+    assert "seq_len is 272 instead of 128, since an image alone fills 144 positions" in result.notes
+    for asked in (["seq_len=128"], ["seq_len=null", "model.room_for_image=false"]):
+        with pytest.raises(BadInput, match="must be 148 or more"):
+            prepared(*keys, *asked)
+
+
 def test_image_of_any_size_shrinks_to_leave_room_for_text():
     workload = prepared("model=qwen3_vl_8b", "model.config.vision_config.image_size=128")
     assert workload.facts.token_unit == "input token; 16 of each row stand for one image of 64 x 64 pixels"

@@ -48,6 +48,18 @@ def test_every_labelled_token_weighs_the_same(pair, loss, parallel):
     assert result.quality.first_loss == pytest.approx(loss_of_all_rows_as_one_batch(overrides), rel=1e-6)
 
 
+@pytest.mark.parametrize(("memory", "depth"), [("6MiB", 4), ("3500KiB", 2)])
+def test_a_twin_has_each_kind_of_layer_or_says_that_it_has_not(pair, memory, depth):
+    layers = ("model.config.num_hidden_layers=12", "model.config.first_k_dense_replace=3", "seq_len=4")
+    keys = ("model=deepseek_v3", "compile=none", "accuracy=only", f"reference_memory={memory}")
+    accuracy = pair.benchmark(*keys, *layers).accuracy
+    assert (accuracy.status, accuracy.scope) == ("pass", "reduced")
+    assert f"{depth} layer(s) a stack" in accuracy.notes[0]
+    assert ("some kinds of layer against fp64: it takes 4 to have each" in accuracy.not_checked) == (
+        depth < 4
+    )
+
+
 def labelling_found(ranks, loss):
     with live(ranks, tagger(loss)) as (model, workload):
         return quality.probe_labelling(model, workload, mock.Mock(arm=lambda name: nullcontext()))
