@@ -282,7 +282,11 @@ def _describe_trial(check: Check, trial: Trial, outcome: TrialResult, had_dropou
             f"{outcome.tipped} tensor(s) of the compiled arm were off on the first batch and right on "
             "another, as when rounding tips a router"
         )
-    if outcome.nudged:
+    if outcome.nudged and trial.workload.precision.products != torch.float32:
+        accuracy.notes.append(
+            "the baseline's error is the larger of two: example by example, and on whole rows"
+        )
+    elif outcome.nudged:
         accuracy.notes.append(
             "the baseline's error is the largest of five runs, four with weights nudged by 1e-6"
         )

@@ -17,6 +17,17 @@ from distbench.data.examples import EXAMPLE_IDS
 from distbench.models.blueprint import loss_of
 
 
+def take_whole_rows(module: nn.Module) -> None:
+    """Each row is one sequence instead. That is another loss, whose sums are as long as the run's."""
+    whole_forward = module.forward
+
+    @wraps(whole_forward)
+    def forward(*, input_ids: Tensor, labels: Tensor, **_: Any) -> Any:
+        return whole_forward(input_ids=input_ids, labels=labels)
+
+    module.forward = forward
+
+
 def take_one_by_one(module: nn.Module, multiple: int = 1) -> None:
     """Each example is filled up on its right to a `multiple` of tokens, for kernels that take no other."""
     whole_forward, balances = module.forward, collects_router_logits(module)

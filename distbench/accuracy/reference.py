@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from distbench.accuracy.float64 import TooLarge, in_float64, widened
 from distbench.accuracy.observe import sketch_outputs, sketch_state
-from distbench.accuracy.one_by_one import take_one_by_one
+from distbench.accuracy.one_by_one import take_one_by_one, take_whole_rows
 from distbench.accuracy.shards import add_over_ranks
 from distbench.accuracy.sketch import as_real, sketch, sketch_part
 from distbench.accuracy.tolerance import Sketches, deviations, kind_of
@@ -52,6 +52,7 @@ class Trial:
     weights: dict[str, Tensor] | None = None  # in place of the initial ones
     state: dict[str, Any] = field(default_factory=dict)
     step: int = 0  # whose batches it takes
+    whole_rows: bool = False  # the plain models do not take a row's examples one by one
 
     def batches(self) -> list[Batch]:
         return self.workload.step_batches(self.step)
@@ -215,6 +216,9 @@ def _build(trial: Trial, device: torch.device, convert: Callable[[Tensor], Tenso
     steady(model, trial)
     if role == "reference":
         use_plain_attention(model)
+    if trial.whole_rows:
+        take_whole_rows(model)
+        return model
     return _with_own_examples(model, trial.workload, role)
 
 

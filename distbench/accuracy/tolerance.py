@@ -33,6 +33,11 @@ class Deviation:
     elements: int
     growth: float = 0.0  # how far the two sizes are apart
 
+    def at_size(self, size: float) -> "Deviation":
+        """The same relative errors in a tensor of that size."""
+        factor = size / self.size
+        return Deviation(size, factor * self.error, factor * self.along, self.elements, factor * self.growth)
+
 
 Deviations = dict[str, Deviation]
 _MISSING = Deviation(0.0, math.inf, math.inf, 0, math.inf)

@@ -15,7 +15,16 @@ from distbench.accuracy.norm import judge_against_reference
 from distbench.accuracy.observe import observe
 from distbench.accuracy.reference import Reference, Trial
 from distbench.accuracy.shards import whole_weights
-from distbench.accuracy.tolerance import Deviations, Reading, Sketches, deviations, failures, is_exact, judge
+from distbench.accuracy.tolerance import (
+    Deviations,
+    Reading,
+    Sketches,
+    deviations,
+    failures,
+    is_exact,
+    judge,
+    kind_of,
+)
 from distbench.accuracy.update import judge_update
 from distbench.measure.steps import Harness
 from distbench.parallel.state import State
@@ -61,7 +70,7 @@ class _Seen:
 @dataclass(frozen=True)
 class TrialResult:
     judged: list[Judged]
-    nudged: bool  # the baseline ran again, with its weights nudged
+    nudged: bool  # the baseline ran again: in fp32 with its weights nudged, and else on whole rows
     tokens: list[list[int]] | None
     tipped: int = 0  # tensors of the compiled arm that failed on the first batch alone
 
@@ -146,6 +155,18 @@ def _add_baseline(yardstick: Yardstick, harness: Harness, nudge: float = 0.0, se
     yardstick.baselines.append(deviations(found, yardstick.exact))
 
 
+def _add_noise_of_whole_rows(yardstick: Yardstick, harness: Harness) -> None:
+    """A kernel that sums a gradient in half precision rounds more over a batch than over one example.
+
+    The plain model shows how much, on whole rows and against fp64 on whole rows. The run's packing has no
+    part in that, so a fault in it cannot pass for noise.
+    """
+    [own] = yardstick.baselines
+    [rows] = _fresh_yardstick(replace(yardstick.trial, whole_rows=True), harness).baselines
+    resolved = (name for name, each in rows.items() if kind_of(name) == "gradient" and each.error < each.size)
+    yardstick.baselines.append({name: rows[name].at_size(own[name].size) for name in resolved})
+
+
 def _judge(by_arm: dict[str, Sketches], yardstick: Yardstick, harness: Harness) -> dict[str, list[Reading]]:
     dtype = yardstick.trial.workload.precision.products
 
@@ -157,8 +178,14 @@ def _judge(by_arm: dict[str, Sketches], yardstick: Yardstick, harness: Harness) 
 
     readings = {arm: judge_arm(arm) for arm in by_arm}
     failed = any(harness.ranks.gather(any(map(failures, readings.values()))))
-    if not failed or dtype != torch.float32 or len(yardstick.baselines) > 1:
+    if not failed or len(yardstick.baselines) > 1:
         return readings
+    if dtype != torch.float32:
+        workload = yardstick.trial.workload
+        if not (workload.batches.ragged and workload.config.trains):
+            return readings
+        _add_noise_of_whole_rows(yardstick, harness)
+        return {arm: judge_arm(arm) for arm in by_arm}
     # A ReLU or a router within rounding of its threshold may tip either way. Nudging the weights
     # both ways by a few units of rounding tips it in the baseline too.
     for seed, sign in ((0, 1), (0, -1), (1, 1), (1, -1)):

@@ -28,6 +28,7 @@ from distbench.runtime.resources import trim_heap
 
 SLICE_ELEMENTS = 2**24
 MOST_SLICES = 32  # roughly; each slice costs one pass through the constructor
+MOST_SLICE_ELEMENTS = 2**32  # 16 GiB in fp32, which lie on the device beside the shards
 _ORDER = "_distbench_order"
 
 
@@ -257,7 +258,7 @@ def _checked(module: nn.Module, needs_values: bool) -> nn.Module:
 def _slices(module: nn.Module) -> dict[int, int]:
     """The slice of each parameter, by its number. It must not depend on ranks or wrap policy."""
     sizes = sorted((getattr(p, _ORDER), p.numel()) for p in module.parameters())
-    limit = max(SLICE_ELEMENTS, sum(size for _, size in sizes) // MOST_SLICES)
+    limit = max(SLICE_ELEMENTS, min(MOST_SLICE_ELEMENTS, sum(size for _, size in sizes) // MOST_SLICES))
     slice_of, index, used = {}, 0, 0
     for position, size in sizes:
         if used and used + size > limit:

@@ -27,6 +27,13 @@ def weights_in_many_slices(ranks, overrides):
         return whole(model)
 
 
+def test_a_slice_of_a_very_large_model_is_bounded():
+    layers = torch.nn.ParameterList(torch.empty(2**31, device="meta") for _ in range(320))  # 687B in all
+    for number, parameter in enumerate(layers):
+        setattr(parameter, weights._ORDER, number)
+    assert weights._slices(layers) == {number: number // 2 for number in range(320)}
+
+
 @pytest.mark.parametrize("model", ["llama", "t5", "nanogpt"])
 def test_one_seed_gives_the_same_weights_whatever_the_ranks_and_units(pair, single, model):
     sharded = pair.call(weights_in_many_slices, [f"model={model}"])[1]

@@ -85,7 +85,7 @@ def test_generation_answers_the_prompts(single):
     assert (result.status, result.eager.tokens_per_step, result.eager.mfu) == ("pass", 6, None)
 
 
-def with_a_leak(ranks, model, key):
+def with_a_leak(ranks, model, key, precision):
     """The batch's boundaries or positions are those of one sequence a row."""
     from distbench.data.examples import Examples
 
@@ -95,9 +95,21 @@ def with_a_leak(ranks, model, key):
 
     batch = Examples.batch
     with mock.patch.object(Examples, "batch", leaking):
-        return run_benchmark(ranks, [*TINY, f"model={model}", *ON_CHATS, "packing=pack", "compile=none"])
+        return run_benchmark(
+            ranks, [*TINY, f"model={model}", *ON_CHATS, "packing=pack", "compile=none", precision]
+        )
 
 
-@pytest.mark.parametrize(("model", "key"), [("llama", "cu_seqlens"), ("nanogpt", "position_ids")])
-def test_a_leak_between_examples_fails_the_check(single, model, key):
-    assert single.call(with_a_leak, model, key)[0].status == "fail_accuracy"
+@pytest.mark.parametrize(
+    ("model", "key", "precision"),
+    [("llama", "cu_seqlens", "fp32"), ("llama", "cu_seqlens", "bf16"), ("nanogpt", "position_ids", "fp32")],
+)
+def test_a_leak_between_examples_fails_the_check(single, model, key, precision):
+    assert single.call(with_a_leak, model, key, f"precision={precision}")[0].status == "fail_accuracy"
+
+
+def test_a_sum_that_rounds_more_over_a_packed_batch_is_no_fault(pair):
+    keys = ("model=gpt_oss_20b", "packing=pack", "precision=bf16", "compile=none", "accuracy=only")
+    accuracy = pair.benchmark(*ON_CHATS, *keys, "seq_len=256").accuracy
+    assert accuracy.status == "pass"
+    assert any("on whole rows" in note for note in accuracy.notes)
