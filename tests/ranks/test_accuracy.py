@@ -43,8 +43,8 @@ def check(ranks, variants, plant=None):
 
 
 def after_building(change):
-    def build(*arguments):
-        model = build_model(*arguments)
+    def build(*arguments, **options):
+        model = build_model(*arguments, **options)
         change(model)
         return model
 

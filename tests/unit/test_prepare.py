@@ -132,7 +132,7 @@ def test_missing_extra_gets_its_install_command():
         (None, (), "without config.json"),
         ("{", (), "cannot load"),
         ('{"model_type": "lama"}', (), "Did you mean llama?"),
-        ('{"model_type": "vit"}', (), "no causal, masked or sequence-to-sequence vit"),
+        ('{"model_type": "dac"}', (), "no causal, masked or sequence-to-sequence dac"),
         ('{"model_type": "gpt2", "n_layer": 1}', ("model.pretrained=true",), "cannot load the weights"),
         ('{"model_type": "gpt2", "n_layer": 1}', (f"data={TEXT}",), "tokenizer"),
     ],
