@@ -8,8 +8,9 @@ from torch import nn
 
 from distbench.compile.router_logits import collects_router_logits
 from distbench.config.schema import Config
+from distbench.data.draws import text_config
 from distbench.data.examples import EXAMPLE_IDS
-from distbench.data.kinds import text_config
+from distbench.data.kinds import kind_for_data
 from distbench.data.packing import resolve_packing
 from distbench.errors import BadInput
 from distbench.transforms.attention import is_of_transformers
@@ -20,8 +21,8 @@ _ATTENDING_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 def choose(config: Config, draft: Site) -> Transform | None:
-    packing = resolve_packing(config)[1]
-    if packing == "stream" or config.model.kind not in (None, "causal_lm"):  # the batches refuse other kinds
+    packing, kind = resolve_packing(config)[1], kind_for_data(config, config.model.kind)
+    if packing == "stream" or kind not in (None, "causal_lm"):  # the batches refuse other kinds
         return None
     notes = _note_on_positions(draft.module, config.seq_len)
     if packing == "pad":

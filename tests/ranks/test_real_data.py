@@ -78,6 +78,11 @@ def test_recomputing_packed_attention_adds_no_flops(single):
     assert recomputed.eager.flops_per_step == plain.eager.flops_per_step
 
 
+def test_a_vision_language_model_packs_its_text_as_a_language_model_does(pair):
+    result = pair.benchmark("model=qwen3_vl_8b", *ON_CHATS, "packing=pack", "compile=none")
+    assert (result.status, result.attention_kernels) == ("pass", ["packed flash"])
+
+
 def test_generation_answers_the_prompts(single):
     result = single.benchmark(
         "model=llama", *ON_CHATS, "compile=none", "task=generate", "generate.max_new_tokens=3"
