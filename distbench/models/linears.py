@@ -14,6 +14,12 @@ def linear_layers(module: nn.Module) -> list[str]:
     ]
 
 
+def layers_of_blocks(module: nn.Module, blocks: list[str]) -> list[str]:
+    """The linear layers in the blocks, or in all of a model without any, apart from its routers."""
+    inside, left_out = tuple(f"{path}." for path in blocks) or "", routers(module)
+    return [path for path in linear_layers(module) if f"{path}.".startswith(inside) and path not in left_out]
+
+
 def stacked_experts(module: nn.Module) -> list[str]:
     """The names of the parameters that hold one matrix for each expert."""
     return [name for name, p in module.named_parameters() if p.dim() == 3 and "expert" in name.lower()]

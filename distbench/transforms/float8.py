@@ -4,7 +4,7 @@ from torch import nn
 
 from distbench.config.schema import Config
 from distbench.errors import BadInput, missing_extra
-from distbench.models.linears import routers, stacked_experts
+from distbench.models.linears import layers_of_blocks, stacked_experts
 from distbench.models.names import short_names
 from distbench.transforms.transform import Site, Transform
 
@@ -55,15 +55,8 @@ def choose(config: Config, draft: Site) -> Transform | None:
 
 def _layers(site: Site) -> dict[str, nn.Linear]:
     """Not a subclass, whose forward torchao would drop, nor a router or an adapter, which need precision."""
-    inside, left_out = tuple(f"{path}." for path in site.blocks) or "", routers(site.module)
-    return {
-        path: part
-        for path, part in site.module.named_modules()
-        if type(part) is nn.Linear
-        and f"{path}.".startswith(inside)
-        and path.removesuffix(".base_layer") not in left_out
-        and ".lora_" not in path
-    }
+    parts = {path: site.module.get_submodule(path) for path in layers_of_blocks(site.module, site.blocks)}
+    return {path: part for path, part in parts.items() if type(part) is nn.Linear and ".lora_" not in path}
 
 
 def _suits(layer: nn.Linear) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from distbench.config.schema import Config, LoraConfig
 from distbench.errors import BadInput, first_line, missing_extra
-from distbench.models.linears import linear_layers, routers, stacked_experts
+from distbench.models.linears import layers_of_blocks, linear_layers, stacked_experts
 from distbench.models.names import matching, no_match, short_names
 from distbench.models.weights import mix_seed
 from distbench.transforms.transform import Site, Transform
@@ -26,10 +26,7 @@ def find_targets(module: nn.Module, blocks: list[str], settings: LoraConfig) -> 
     if any(".lora_" in path for path in layers):
         raise BadInput("this model has LoRA adapters already, and they are what trains; drop lora.rank")
     if settings.uses_default_targets:
-        inside, left_out = tuple(f"{path}." for path in blocks) or "", routers(module)
-        # A model whose blocks are themselves linear layers has them as its targets.
-        found = [path for path in layers if f"{path}.".startswith(inside) and path not in left_out]
-        if not found:
+        if not (found := layers_of_blocks(module, blocks)):
             others = f"; name others in lora.targets: {', '.join(short_names(layers))}" if layers else ""
             raise BadInput(f"lora.rank finds no linear layer in this model's blocks{others}")
         return found

@@ -8,14 +8,18 @@ import pytest
 import torch
 from planning import H100, plan
 from ranks_pool import TINY, cpu_ranks, run_benchmark
+from torch import nn
 from torchao.float8.float8_linear import Float8Linear
 
 from distbench.config.compose import load_config, load_group
 from distbench.config.hardware import parse_hardware
+from distbench.config.schema import LoraConfig
 from distbench.errors import BadInput
 from distbench.measure.peak import datasheet_flops
 from distbench.runtime.precision import resolve_precision
-from distbench.transforms.transform import Transform
+from distbench.transforms import float8
+from distbench.transforms.lora import add_adapters
+from distbench.transforms.transform import Site, Transform
 from distbench.workload import prepare as preparing
 from distbench.workload.assemble import build_plain
 
@@ -76,6 +80,16 @@ def test_only_the_layers_of_the_blocks_that_a_gpu_would_take_are_converted():
         in prepared(odd).notes
     )
     assert any("experts stay in bf16" in note for note in prepared("model=mixtral").notes)
+
+
+def test_a_router_stays_in_bf16_also_inside_an_adapter():
+    experts = nn.ModuleList(nn.Linear(32, 32) for _ in range(16))
+    module = nn.ModuleDict({"block": nn.ModuleDict({"router": nn.Linear(32, 16), "experts": experts})})
+    add_adapters(module, ["block.router"], LoraConfig(rank=16))
+    site = Site(module, ["block"])
+    float8.choose(load_config([*TINY, *FP8]), site).apply(site)
+    converted = [path for path, part in module.named_modules() if isinstance(part, Float8Linear)]
+    assert converted == [f"block.experts.{number}" for number in range(16)]
 
 
 def test_refusals(monkeypatch):
