@@ -190,8 +190,8 @@ def _twins(full: Trial) -> list[Trial]:
         config.seq_len if model.fixed_length else min(config.seq_len, max(_SHORT_LENGTH, model.min_seq_len))
     )
     sizes = [(2, config.rows, config.seq_len)]
-    if (pattern := full.workload.layout.pattern) and 2 < pattern.lead + pattern.period < pattern.depth:
-        sizes.insert(0, (pattern.lead + pattern.period, config.rows, config.seq_len))  # a layer of each kind
+    if (pattern := full.workload.layout.pattern) and 2 < pattern.span < pattern.depth:
+        sizes.insert(0, (pattern.span, config.rows, config.seq_len))  # a layer of each kind
     sizes += [(depth, rows, length) for length in (config.seq_len, short) for depth in (2, 1)]
     return [full] + [
         replace(
@@ -263,9 +263,9 @@ def _describe_trial(check: Check, trial: Trial, outcome: TrialResult, had_dropou
             if len(config.arms) > 1
             else "anything at full size, since compile=none leaves no second arm to compare",
         )
-        if (pattern := trial.workload.layout.pattern) and trial.depth < pattern.lead + pattern.period:
+        if (pattern := trial.workload.layout.pattern) and trial.depth < pattern.span:
             accuracy.not_checked.insert(
-                1, f"some kinds of layer against fp64: it takes {pattern.lead + pattern.period} to have each"
+                1, f"some kinds of layer against fp64: it takes {pattern.span} to have each"
             )
     if trial.in_eval_mode:
         accuracy.notes.append(

@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from distbench.config.schema import TEXT_KINDS, Config
 from distbench.data.chats import Encoder, HubEncoder
 from distbench.data.corpus import MAX_TOKENS, corpus_notes, read_tokens
+from distbench.data.draws import IGNORED_LABEL as IGNORED_LABEL
+from distbench.data.draws import Batch as Batch
+from distbench.data.draws import Draw, Kind, text_config
 from distbench.data.examples import EXAMPLE_IDS, Examples, read_examples
-from distbench.data.kinds import IGNORED_LABEL as IGNORED_LABEL
-from distbench.data.kinds import Batch as Batch
-from distbench.data.kinds import Draw, Kind, find_kind, text_config
+from distbench.data.kinds import find_kind
 from distbench.data.packing import CHATS, data_path, resolve_packing
 from distbench.data.records import Format
 from distbench.errors import BadInput

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from distbench.data.corpus import MARGIN_TOKENS
 from distbench.data.records import Format, Record, text_of, whole_characters
 from distbench.data.templates import AnswerNotFound, Message, Span, Template, shared_length
 from distbench.errors import BadInput, first_line
 
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython", "observation")
 _MOST_CHARACTERS_A_TOKEN = 64  # so that a huge record is tokenised only as far as a row can hold it
-_MARGIN_TOKENS = 64  # the tokens just before a cut may differ from those of the uncut text
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Encoder:
     pad_token = 0
 
     def __init__(self, length: int) -> None:
-        self.most_characters = _MOST_CHARACTERS_A_TOKEN * (length + _MARGIN_TOKENS)
+        self.most_characters = _MOST_CHARACTERS_A_TOKEN * (length + MARGIN_TOKENS)
 
     def encode(self, record: Record, where: str, form: Format) -> Example:
         if form == "text":

@@ -11,7 +11,7 @@ from distbench.data.records import is_json_lines, numbered_lines, parse_record, 
 
 MAX_TOKENS = 2**23  # a run that needs more starts again from the beginning
 _PIECE_CHARACTERS = 2**16
-_MARGIN_TOKENS = 64  # the tokens just before a cut may differ from those of the uncut text
+MARGIN_TOKENS = 64  # the tokens just before a cut may differ from those of the uncut text
 
 
 def read_tokens(path: Path, encode: Callable[[str], list[int]], wanted: int) -> np.ndarray:
@@ -19,13 +19,13 @@ def read_tokens(path: Path, encode: Callable[[str], list[int]], wanted: int) -> 
     with open_text(path) as stream:
         pieces = _pieces(stream, path)
         parts: list[str] = []
-        length, target = 0, 5 * (wanted + _MARGIN_TOKENS)
+        length, target = 0, 5 * (wanted + MARGIN_TOKENS)
         while True:
             while length < target and (piece := next(pieces, None)) is not None:
                 parts.append(piece)
                 length += len(piece)
             tokens = encode("".join(parts))
-            if length < target or len(tokens) >= wanted + _MARGIN_TOKENS:
+            if length < target or len(tokens) >= wanted + MARGIN_TOKENS:
                 return np.array(tokens[:wanted], dtype=np.int64)
             target = 2 * length
 

@@ -17,7 +17,7 @@ from distbench.common.textfile import open_text
 from distbench.config.schema import Config
 from distbench.data.chats import Encoder, Example
 from distbench.data.corpus import MAX_TOKENS
-from distbench.data.kinds import IGNORED_LABEL, Batch
+from distbench.data.draws import IGNORED_LABEL, Batch
 from distbench.data.records import Format, numbered_lines, parse_record
 from distbench.errors import BadInput
 from distbench.results.record import DataFacts

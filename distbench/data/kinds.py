@@ -9,12 +9,7 @@ from torch import nn
 
 from distbench.config.schema import Config
 from distbench.data import vision
-from distbench.data.draws import IGNORED_LABEL as IGNORED_LABEL
-from distbench.data.draws import Batch as Batch
-from distbench.data.draws import Draw as Draw
-from distbench.data.draws import Kind as Kind
-from distbench.data.draws import targets
-from distbench.data.draws import text_config as text_config
+from distbench.data.draws import IGNORED_LABEL, Batch, Draw, Kind, targets, text_config
 from distbench.errors import BadInput
 
 MASKED_SHARE = 0.15

@@ -24,6 +24,11 @@ class Pattern:
     lead: int  # blocks before the repetition starts, such as the dense ones of a mixture
     period: int
 
+    @property
+    def span(self) -> int:
+        """How many of the first blocks hold one of each kind."""
+        return self.lead + self.period
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -109,7 +114,7 @@ def keep_first_layers(module: nn.Module, layout: Layout, depth: int) -> Layout:
         if not (isinstance(part, nn.ModuleList | nn.Sequential) and holds_blocks):
             continue
         # Unlike members are stages that need each other, unless they repeat, as a hybrid's layers do.
-        repeats = (pattern := layout.pattern) and pattern.lead + pattern.period <= min(depth, len(part) // 2)
+        repeats = (pattern := layout.pattern) and pattern.span <= min(depth, len(part) // 2)
         if len({*map(type, part)}) == 1 or (repeats and f"{path}.0" in layout.blocks):
             del part[depth:]
     present = dict(module.named_modules())

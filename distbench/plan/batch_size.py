@@ -42,7 +42,7 @@ def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[i
     def plan(rows: int) -> Plan:
         # A stream of text changes no shape. Examples do, and those of one step show it.
         data = "synthetic" if resolve_packing(config)[1] == "stream" else config.data
-        return make_plan(replace(config, batch_size=rows, data=data, steps=1, warmup=0), hardware, world_size)
+        return make_plan(replace(config, batch_size=rows, data=data), hardware, world_size)
 
     rows = least = 2 if config.model.kind == "image_text" else 1  # a contrastive loss needs two
     meter = Meter()

@@ -73,7 +73,7 @@ def simulate(workload: Workload, whole: bool = False) -> tuple[Trace, set[str]]:
     if (pattern := workload.layout.pattern) is None:
         return _trace(workload, None, scans)
     # Each kind of block must stand once between two others, and the last block must be the real last one.
-    shallow = max(2 * _ENDS, pattern.lead + pattern.period + 2)
+    shallow = max(2 * _ENDS, pattern.span + 2)
     shallow += (pattern.depth - shallow) % pattern.period
     if pattern.depth <= 2 * shallow + pattern.period:
         return _trace(workload, None, scans)

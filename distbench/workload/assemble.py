@@ -74,10 +74,6 @@ def _transform(site: Site, workload: Workload, role: Role) -> None:
             transform.apply(site)
 
 
-def count_parameters(workload: Workload, depth: int | None) -> int:
-    return sum(count_by_training(workload, depth))
-
-
 def count_by_training(workload: Workload, depth: int | None) -> tuple[int, int]:
     """Returns (trainable, frozen)."""
     facts = workload.facts

@@ -11,8 +11,9 @@ from transformers.cache_utils import StaticLayer
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
 from distbench.config.schema import GENERATING_KINDS, Config, GenerateConfig
+from distbench.data.draws import IGNORED_LABEL, Batch
 from distbench.data.examples import EXAMPLE_IDS
-from distbench.data.kinds import IGNORED_LABEL, Batch, position_limit
+from distbench.data.kinds import position_limit
 from distbench.errors import BadInput
 from distbench.models.layout import is_encoder_decoder
 
