@@ -10,6 +10,7 @@ from distbench.common.meter import Meter
 from distbench.common.units import format_size
 from distbench.config.hardware import Hardware, data_sheet, parse_hardware
 from distbench.config.schema import Config
+from distbench.data.kinds import kind_for_data
 from distbench.data.packing import resolve_packing
 from distbench.errors import BadInput
 from distbench.plan.estimate import make_plan, prepare_for
@@ -39,12 +40,12 @@ def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[i
     hardware = _with_rates(hardware)
     limit = _SHARE_OF_USABLE * hardware.usable_bytes
 
-    def plan(rows: int) -> Plan:
-        # A stream of text changes no shape. Examples do, and those of one step show it.
-        data = "synthetic" if resolve_packing(config)[1] == "stream" else config.data
-        return make_plan(replace(config, batch_size=rows, data=data), hardware, world_size)
-
     rows = least = 2 if config.model.kind == "image_text" else 1  # a contrastive loss needs two
+    planned = _without_reading(replace(config, batch_size=rows), hardware, world_size)
+
+    def plan(rows: int) -> Plan:
+        return make_plan(replace(planned, batch_size=rows), hardware, world_size)
+
     meter = Meter()
     best = plan(rows)
     if _needs(best) > limit:
@@ -69,6 +70,16 @@ def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[i
             break
         rows, best = 2 * rows, larger
     return rows, f"batch_size=auto chose {rows}: {reason}"
+
+
+def _without_reading(config: Config, hardware: Hardware, world_size: int) -> Config:
+    """Swaps a stream of text for synthetic data where the shapes are the same, so that no plan reads it."""
+    if config.data == "synthetic" or resolve_packing(config)[1] != "stream":
+        return config
+    synthetic = replace(config, data="synthetic")
+    kind = prepare_for(synthetic, hardware, world_size).blueprint.kind
+    # A vision-language model has images in synthetic data, and none in a file.
+    return synthetic if kind_for_data(config, kind) == kind else replace(config, steps=1, warmup=0)
 
 
 def _text_is_enough(config: Config, rows: int, hardware: Hardware, world_size: int) -> bool:

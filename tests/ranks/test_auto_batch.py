@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 from planning import H100, plan
 
+from distbench.common.units import format_size
 from distbench.config.compose import load_config
 from distbench.plan.batch_size import plan_as_asked
 from distbench.results.health import too_small_a_step
@@ -68,3 +69,10 @@ def test_a_run_records_the_number_that_it_chose(pair):
     assert rows > 2 and result.chosen == ["batch_size"]
     assert result.eager.tokens_per_step == 2 * rows * 128
     assert result.notes[0].startswith(f"batch_size=auto chose {rows}: ")
+
+
+def test_a_vision_language_model_on_text_is_sized_without_images(tmp_path):
+    (text := tmp_path / "book.txt").write_text("word " * 300)
+    keys = ["model=qwen3_vl_8b", "size=tiny", "batch_size=auto", f"data={text}"]
+    found = plan_as_asked(load_config(keys), replace(H100, memory="1MiB"), 8)
+    assert f"the plan needs {format_size(found.reserved_memory_bytes)}," in found.notes[0]
