@@ -13,7 +13,7 @@ from distbench.config.schema import Config
 from distbench.data.kinds import kind_for_data
 from distbench.data.packing import resolve_packing
 from distbench.errors import BadInput
-from distbench.plan.estimate import make_plan, prepare_for
+from distbench.plan.estimate import make_plan, model_kind, prepare_for
 from distbench.results.health import TOO_SMALL
 from distbench.results.plan import Plan
 
@@ -41,7 +41,7 @@ def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[i
     limit = _SHARE_OF_USABLE * hardware.usable_bytes
 
     rows = least = 2 if config.model.kind == "image_text" else 1  # a contrastive loss needs two
-    planned = _without_reading(replace(config, batch_size=rows), hardware, world_size)
+    planned = _without_reading(config)
 
     def plan(rows: int) -> Plan:
         return make_plan(replace(planned, batch_size=rows), hardware, world_size)
@@ -72,14 +72,14 @@ def choose_batch(config: Config, hardware: Hardware, world_size: int) -> tuple[i
     return rows, f"batch_size=auto chose {rows}: {reason}"
 
 
-def _without_reading(config: Config, hardware: Hardware, world_size: int) -> Config:
+def _without_reading(config: Config) -> Config:
     """Swaps a stream of text for synthetic data where the shapes are the same, so that no plan reads it."""
     if config.data == "synthetic" or resolve_packing(config)[1] != "stream":
         return config
-    synthetic = replace(config, data="synthetic")
-    kind = prepare_for(synthetic, hardware, world_size).blueprint.kind
-    # A vision-language model has images in synthetic data, and none in a file.
-    return synthetic if kind_for_data(config, kind) == kind else replace(config, steps=1, warmup=0)
+    kind = model_kind(config)
+    if kind_for_data(config, kind) != kind:  # synthetic data would have images, and the file has none
+        return replace(config, steps=1, warmup=0)
+    return replace(config, data="synthetic")
 
 
 def _text_is_enough(config: Config, rows: int, hardware: Hardware, world_size: int) -> bool:

@@ -15,6 +15,7 @@ from distbench.config.hardware import Hardware
 from distbench.config.schema import Config
 from distbench.errors import BadInput, first_line
 from distbench.measure.idle import describe_idle
+from distbench.models.blueprint import find_blueprint
 from distbench.plan.ledger import Ledger
 from distbench.plan.simulate import Trace, assumptions, simulate
 from distbench.plan.speed import communicated, share_of_peak, step_seconds
@@ -50,6 +51,12 @@ def prepare_for(config: Config, hardware: Hardware, world_size: int) -> Workload
     ranks = Ranks(0, world_size, min(world_size, hardware.gpus_per_node), torch.device("cpu"))
     with _explaining(f"model={config.model.name} does not load"):
         return prepare(config, ranks, stands_for=torch.device(hardware.device))
+
+
+def model_kind(config: Config) -> str | None:
+    """The kind that the model states, or that its config on the hub gives. It builds nothing."""
+    with _explaining(f"model={config.model.name} does not load"):
+        return find_blueprint(replace(config.model, pretrained=False)).kind
 
 
 @contextmanager

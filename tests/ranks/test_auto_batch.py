@@ -76,3 +76,9 @@ def test_a_vision_language_model_on_text_is_sized_without_images(tmp_path):
     keys = ["model=qwen3_vl_8b", "size=tiny", "batch_size=auto", f"data={text}"]
     found = plan_as_asked(load_config(keys), replace(H100, memory="1MiB"), 8)
     assert f"the plan needs {format_size(found.reserved_memory_bytes)}," in found.notes[0]
+
+
+def test_rows_of_text_need_no_room_for_an_image(tmp_path):
+    (text := tmp_path / "book.txt").write_text("word " * 12)  # a step of 8 x 1 x 4 bytes, and not twice that
+    keys = ["model=qwen3_vl_8b", "size=tiny", "seq_len=4", "batch_size=auto", f"data={text}"]
+    assert plan_as_asked(load_config(keys), H100, 8).notes[0].endswith("chose 1: the text is too short for 2")
