@@ -21,6 +21,7 @@ max_grad_norm: null # null clips nothing
 data: synthetic
 packing: auto # a stream for plain text, and one padded example a row for chats
 attention: auto
+routing: learned # balanced deals the tokens to the experts in turn
 
 lora: # through peft
   rank: null # null trains the model's own weights

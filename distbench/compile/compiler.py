@@ -24,7 +24,7 @@ from distbench.compile.cuda_graphs import GraphCounts, counting
 from distbench.compile.export import Program, check_exporter, export
 from distbench.compile.flatten import flatten
 from distbench.compile.router_logits import collects_router_logits, with_plain_collector
-from distbench.config.schema import EXPORTED, CompileConfig
+from distbench.config.schema import CUDA_GRAPH_MODES, EXPORTED, CompileConfig
 from distbench.errors import BadInput, InvalidRun, first_line, unknown
 from distbench.models.layout import encoder_paths
 from distbench.results.record import Compilation
@@ -33,7 +33,6 @@ from distbench.results.record import Compilation
 # decoder, dropout on or off, frozen weights) uses up one of the default 8.
 _RECOMPILES_A_BLOCK = 8
 _DYNAMO_NAMES = {"xla": "openxla"}
-_CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 _NOT_THE_MODELS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 _OTHER_SHAPE = re.compile("(size|stride) mismatch")
 
@@ -65,7 +64,7 @@ def _load_xla(device: torch.device) -> None:
 
 
 def asks_for_cuda_graphs(settings: CompileConfig) -> bool:
-    return settings.mode in _CUDA_GRAPH_MODES or settings.name == "cudagraphs"
+    return settings.mode in CUDA_GRAPH_MODES or settings.name == "cudagraphs"
 
 
 def uses_cuda_graphs(settings: CompileConfig, device: torch.device) -> bool:

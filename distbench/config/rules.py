@@ -9,7 +9,15 @@ from pydantic import TypeAdapter, ValidationError
 from distbench.common.units import parse_size
 from distbench.config import schema
 from distbench.config.limits import MAX_MICRO_STEP_TOKENS, excessive_count
-from distbench.config.schema import Config, GenerateConfig, LoraConfig, ModelConfig, TunedConfig, explain
+from distbench.config.schema import (
+    CUDA_GRAPH_MODES,
+    Config,
+    GenerateConfig,
+    LoraConfig,
+    ModelConfig,
+    TunedConfig,
+    explain,
+)
 from distbench.config.strategies import strategies_with
 from distbench.errors import BadInput
 
@@ -33,6 +41,7 @@ def parse_config(values: dict[str, Any]) -> Config:
         _model_rules,
         _export_rules,
         _parallel_rules,
+        _degree_rules,
         _step_rules,
         _generate_rules,
         _finetuning_rules,
@@ -112,6 +121,49 @@ def _parallel_rules(config: Config) -> list[tuple[object, str]]:
         (
             parallel.cpu_offload and config.grad_accum > 1 and not traits.accumulates_offloaded,
             f"parallel={parallel.name} cannot accumulate gradients with cpu_offload; use parallel=fsdp",
+        ),
+    ]
+
+
+def _degree_rules(config: Config) -> list[tuple[object, str]]:
+    parallel, compile_ = config.parallel, config.compile
+    asked = {axis: f"parallel.{axis}={degree}" for axis, degree in parallel.degrees.items()}
+    tensor, context, expert = (asked.get(axis) for axis in schema.DEGREES)
+    # A server holds its slices for good, and has nothing to gather.
+    serves = parallel.name == "none" and not config.trains
+    without_strategy = [text for axis, text in asked.items() if not (serves and axis == "tensor")]
+    return [
+        (
+            without_strategy and not parallel.traits.takes_degrees,
+            f"{' and '.join(without_strategy)} cannot be used with parallel={parallel.name}; "
+            f"use {strategies_with('takes_degrees')}",
+        ),
+        (not parallel.sequence and not tensor, "parallel.sequence=false needs parallel.tensor"),
+        (context and not config.trains, f"{context} cannot be used with task={config.task}; it only trains"),
+        (
+            (tensor or context) and config.precision == "fp8",
+            f"{tensor or context} cannot be used with precision=fp8, since each rank would scale its own "
+            "part of a tensor; use precision=bf16",
+        ),
+        (
+            (tensor or expert) and config.precision == "fp16" and config.trains,
+            f"{tensor or expert} cannot train with precision=fp16, since its ranks would not agree on "
+            "skipping a step; use precision=bf16",
+        ),
+        (
+            tensor and compile_.name in schema.FOREIGN,
+            f"{tensor} cannot be used with compile={compile_.name}, which has no collectives",
+        ),
+        (tensor and compile_.freezing, f"{tensor} cannot be used with compile.freezing=true"),
+        (
+            expert and (compile_.mode in CUDA_GRAPH_MODES or compile_.name == "cudagraphs"),
+            f"{expert} cannot be used with the CUDA graphs of "
+            + ("compile=cudagraphs" if compile_.name == "cudagraphs" else f"compile.mode={compile_.mode}")
+            + ", since the router decides how many tokens a rank gets",
+        ),
+        (
+            config.routing == "balanced" and config.generates,
+            "routing=balanced cannot be used with task=generate, whose passes have too few tokens to balance",
         ),
     ]
 

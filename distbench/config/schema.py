@@ -40,7 +40,9 @@ GENERATING_KINDS = ("causal_lm", "seq2seq_lm", "speech_seq2seq")
 EXPORTED = ("aoti", "onnx")
 # Back ends with a runtime and an allocator of their own. They neither train nor shard.
 FOREIGN = (*EXPORTED, "xla")
+CUDA_GRAPH_MODES = ("reduce-overhead", "max-autotune")
 WRAP_POLICIES = ("auto", "size", "root")
+DEGREES = ("tensor", "context", "expert")  # keys of `parallel`, and the names of their axes
 
 
 class Schema:
@@ -68,6 +70,8 @@ class ModelConfig(Schema):
     config: dict[str, Any] = field(default_factory=dict)
     room_for_image: bool = False  # seq_len is only a default, and grows if an image needs more
     freeze: Patterns = field(default_factory=list)  # of parameter names
+    # The style by the pattern of a path, in place of the plan that transformers has for parallel.tensor.
+    tensor_plan: Annotated[dict[str, str], Field(max_length=MAX_PATTERNS)] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -95,10 +99,24 @@ class ParallelConfig(Schema):
     cpu_offload: bool = False
     sync_micro_steps: bool = True
     find_unused_parameters: bool = False
+    tensor: Count = 1
+    context: Count = 1
+    expert: Count = 1
+    sequence: bool = True  # tensor ranks also share out the tokens between their layers
 
     @property
     def traits(self) -> Traits:
         return STRATEGIES[self.name]
+
+    @property
+    def degrees(self) -> dict[str, int]:
+        """Those above 1, by axis."""
+        return {axis: getattr(self, axis) for axis in DEGREES if getattr(self, axis) > 1}
+
+    @property
+    def ranks_a_batch(self) -> int:
+        """How many ranks work on one batch. Expert ranks each have their own."""
+        return self.tensor * self.context
 
 
 @dataclass(frozen=True)
@@ -201,6 +219,7 @@ class Config(Schema):
     attention: str = "auto"  # or an implementation of transformers
     lora: LoraConfig = field(default_factory=LoraConfig)
     max_grad_norm: Annotated[Annotated[Real, Field(ge=0)] | None, ZeroIsOff] = None
+    routing: Literal["learned", "balanced"] = "learned"
 
     @property
     def rows(self) -> int:

@@ -1,6 +1,6 @@
 """The fields of `plan --json`. docs/planning.md describes them. An unknown figure is None, never 0."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from distbench.results.record import DataFacts
@@ -43,6 +43,8 @@ class Plan:
     hardware: dict[str, Any]
     config: dict[str, Any]
     data: DataFacts | None = None  # with the shares of all the examples that were read
+    axes: dict[str, int] = field(default_factory=dict)  # as in a result's `sharding`
+    axis_bytes: dict[str, int] = field(default_factory=dict)
 
     @property
     def step_ms(self) -> float | None:

@@ -73,6 +73,21 @@ class Sharding:
     local_parameters: int
     mesh: list[int] | None = None
     unit_classes: dict[str, int] = field(default_factory=dict)
+    # The sizes of dp_replicate, dp_shard, context, tensor and expert, where the model has them. The last is a
+    # part of dp_shard, and the product of the others is world_size. Older releases left it empty.
+    axes: dict[str, int] = field(default_factory=dict)
+    axis_bytes: dict[str, int] | None = None  # that a rank communicates in a step
+    sequence_parallel: bool = False
+    loss_parallel: bool = False
+
+
+@dataclass
+class ExpertLoad:
+    """The tokens of one untimed step, over those of an even share, in the layer where that is most."""
+
+    routing: Literal["learned", "balanced"]
+    busiest_expert: float
+    busiest_rank: float | None  # None without parallel.expert
 
 
 @dataclass
@@ -244,6 +259,7 @@ class Result:
     data: DataFacts | None = None  # None for synthetic data
     attention: str | None = None  # the implementation of transformers that ran
     sharding: Sharding | None = None
+    expert_load: ExpertLoad | None = None
     compile: Compilation | None = None
     attention_kernels: list[str] | None = None  # that torch chose in the eager arm
     seq_lens: list[int] | None = None  # the lengths that the timed steps cycle through
