@@ -10,6 +10,7 @@ from distbench.accuracy.reference import switch_off_dropout
 from distbench.compile.compiler import compiling
 from distbench.config.schema import Config
 from distbench.measure import (
+    counting,
     diagnosis,
     findings,
     flops,
@@ -40,7 +41,8 @@ def benchmark(config: Config, ranks: Ranks, run: Run) -> None:
     workload = _prepare(config, ranks, run)
     config = workload.config
 
-    with compiling(config.compile, len(workload.layout.blocks), config.model.eager_random) as compiler:
+    blocks, routes = len(workload.layout.blocks), config.parallel.expert > 1
+    with compiling(config.compile, blocks, config.model.eager_random, routes) as compiler:
         try:
             check = _use_timed_model(workload, Harness(ranks, compiler, run), run)
             if config.accuracy:
@@ -105,6 +107,8 @@ def _measure(model: nn.Module, workload: Workload, harness: Harness, run: Run) -
     result.sharding_ratio = memory.sharding_ratio(stepper.task)
     # Before the memory probe, since DDP rebuilds its buckets in its second step.
     counts = {length: flops.count_step(stepper, length) for length in config.lengths} if timed else {}
+    if count := counts.get(config.seq_len):
+        result.sharding.axis_bytes, result.expert_load = counting.by_axis(count.traffic), count.expert_load
     result.eager = memory.measure_memory(stepper, "eager") if timed else None
     if "compiled" in config.arms:
         run.phase(f"compiling with {config.compile.name}")
@@ -147,7 +151,7 @@ def _time(stepper: Stepper, counts: dict[int, flops.StepCount], run: Run) -> dic
     if not config.profile:
         return {}
     run.phase("profiling")
-    traced = profile.profile_arms(stepper, counts[config.seq_len].collective_bytes, run.folder)
+    traced = profile.profile_arms(stepper, counting.by_collective(counts[config.seq_len].traffic), run.folder)
     for name, arm in result.arms().items():
         arm.profile = traced[name].slowest
     return traced

@@ -13,6 +13,12 @@ config:
   n_embd: 768
   bias: true
   dropout: 0.0
+tensor_plan:
+  blocks.*.attention.qkv: qkv_colwise
+  blocks.*.attention.heads: divided
+  blocks.*.attention.out: rowwise
+  blocks.*.up: colwise
+  blocks.*.down: rowwise
 tiny:
   batch_size: 2
   seq_len: 32

@@ -14,6 +14,15 @@ config:
   num_layers: 6
   num_heads: 8
   decoder_start_token_id: 0
+tensor_plan: # for the encoder and the decoder, and both kinds of attention
+  "*.block.*.layer.*.*.q": colwise
+  "*.block.*.layer.*.*.k": colwise
+  "*.block.*.layer.*.*.v": colwise
+  "*.block.*.layer.*.*.o": rowwise
+  "*.block.*.layer.*.*.n_heads": divided
+  "*.block.*.layer.*.*.relative_attention_bias": colwise
+  "*.block.*.layer.*.*.wi*": colwise
+  "*.block.*.layer.*.*.wo": rowwise
 tiny:
   batch_size: 2
   seq_len: 32

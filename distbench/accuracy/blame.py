@@ -1,5 +1,6 @@
 """Finds what makes an arm wrong, by taking one setting away at a time."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 from distbench.accuracy.reference import Trial, fits
@@ -7,6 +8,8 @@ from distbench.accuracy.tolerance import failures, kind_of
 from distbench.accuracy.trial import Yardstick, judge_trial
 from distbench.config.schema import Config, ParallelConfig
 from distbench.measure.steps import Harness
+from distbench.parallel.mesh import CONTEXT, TENSOR
+from distbench.parallel.split import Split
 from distbench.parallel.strategy import make_strategy
 from distbench.results.record import Stage
 from distbench.runtime.attempts import Setback
@@ -44,9 +47,12 @@ def blame(
         others = [other for other in workload.transforms if other is not transform]
         if transform.off and passes(replace(workload, transforms=others)):
             return verdict(transform.stage, transform.off)
+    for key, split in _lesser_splits(workload.split):
+        if passes(replace(workload, split=split)):
+            return verdict("sharding", key)
     if arm == "compiled":
         return "compiling", []
-    if config.parallel.traits.communicates:
+    if config.parallel.traits.communicates and not config.parallel.degrees:
         name = "ddp" if workload.strategy.shards else "fsdp"
         if passes(replace(workload, strategy=make_strategy(ParallelConfig(name), harness.ranks))):
             return verdict("sharding", f"parallel={name}")
@@ -57,6 +63,19 @@ def blame(
             f"the gradients are right, and the update of optimizer={config.optimizer} is not"
         ]
     return "step", ["no other strategy, recipe or checkpointing that could be tried mends the eager arm"]
+
+
+def _lesser_splits(split: Split) -> Iterator[tuple[str, Split]]:
+    """The mesh stays, and with it the batches. The ranks of an axis that is left out all do the same."""
+    if split.sequence:
+        yield "parallel.sequence=false", replace(split, sequence=False)
+    for axis in split.axes:
+        axes = tuple(other for other in split.axes if other != axis)
+        head = split.head if {TENSOR, CONTEXT} & set(axes) else None
+        yield (
+            f"parallel.{axis}=1",
+            replace(split, axes=axes, head=head, sequence=split.sequence and axis != TENSOR),
+        )
 
 
 def advice_on_compiling(config: Config) -> str:

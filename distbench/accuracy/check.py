@@ -189,6 +189,7 @@ def _twins(full: Trial) -> list[Trial]:
     short = (
         config.seq_len if model.fixed_length else min(config.seq_len, max(_SHORT_LENGTH, model.min_seq_len))
     )
+    short = min(config.seq_len, short + -short % full.workload.split.length_multiple)
     sizes = [(2, config.rows, config.seq_len)]
     if (pattern := full.workload.layout.pattern) and 2 < pattern.span < pattern.depth:
         sizes.insert(0, (pattern.span, config.rows, config.seq_len))  # a layer of each kind

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from distbench.accuracy.sketch import CHUNK_ELEMENTS, as_real
 from distbench.accuracy.tolerance import NOISE_MULTIPLE, Deviations, Reading, kind_of
-from distbench.parallel.mesh import SHARD, Mesh
+from distbench.parallel.mesh import SHARDS, TENSOR, Mesh
 
 NORM, CLIPPED = "norm of all gradients", "norm after clipping"
 _SUMMING_ERROR = 2.0**-12  # of billions of squares in fp32
@@ -25,7 +25,7 @@ def exact_norm(parts: Iterable[Tensor | None], mesh: Mesh) -> float:
         device = "cpu" if part.device.type == "mps" else part.device
         chunks = as_real(part.to_dense()).flatten().split(CHUNK_ELEMENTS)
         square += float(sum(chunk.to(device).double().square().sum() for chunk in chunks))
-    copies = mesh.ranks.world_size // mesh.size(SHARD)
+    copies = mesh.ranks.world_size // mesh.size(SHARDS) // mesh.size(TENSOR)
     return math.sqrt(sum(mesh.ranks.gather(square)) / copies)
 
 

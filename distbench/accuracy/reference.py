@@ -21,7 +21,7 @@ from distbench.data.batches import Batch
 from distbench.data.labels import CrossEntropies
 from distbench.models.blueprint import loss_of
 from distbench.models.weights import seed_everything
-from distbench.parallel.mesh import SHARD, Mesh
+from distbench.parallel.mesh import SHARDS, Mesh
 from distbench.parallel.state import State
 from distbench.runtime.nested import map_tensors
 from distbench.runtime.precision import cast
@@ -87,7 +87,7 @@ def steady(model: nn.Module, trial: Trial) -> bool:
 def fits(trial: Trial) -> bool:
     """Whether the parameters of the trial's largest stage fit. Activations are counted as they come."""
     workload = trial.workload
-    shards = workload.strategy.mesh.size(SHARD)
+    shards = workload.strategy.mesh.size(SHARDS)
     each = max(_REFERENCE_BYTES, _MOVED_BYTES + _ARM_BYTES / shards) if workload.config.trains else 8
     trained, frozen = count_by_training(workload, trial.depth)
     return each * trained + min(each, _FROZEN_BYTES) * frozen <= trial.memory
@@ -205,9 +205,10 @@ def mean_over_ranks(sketches: Sketches, mesh: Mesh, divisor: float) -> Sketches:
     gradients = {name: each for name, each in sketches.items() if kind_of(name) == "gradient"}
     if not gradients:
         return sketches
-    if mesh.dp_size > 1:
+    count = mesh.ranks.world_size  # ranks that share a batch each have its whole gradient
+    if count > 1:
         gradients = add_over_ranks(gradients, torch.device("cpu"), mesh.ranks.control)
-    means = {name: each.scaled(1 / divisor / mesh.dp_size) for name, each in gradients.items()}
+    means = {name: each.scaled(1 / divisor / count) for name, each in gradients.items()}
     return sketches | means | {"loss": sketches["loss"].scaled(1 / divisor)}
 
 

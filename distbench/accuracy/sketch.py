@@ -5,12 +5,15 @@ shards add up to that of the whole. The check therefore holds neither two models
 """
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from distbench.models.cuts import Cut, whole_positions
 
 BUCKETS = 2**13  # a tensor with no more elements is kept as it is
 CHUNK_ELEMENTS = 2**19
@@ -52,6 +55,30 @@ def sketch_part(part: Tensor | None, shape: tuple[int, ...], start: int = 0) -> 
     """Sketches the elements from `start` on of a gradient of that shape. The rest, and None, count as 0."""
     part = torch.zeros(0) if part is None else as_real(part.detach().to_dense())
     return Sketch(_fold(part, start, math.prod(shape)), shape)
+
+
+def sketch_cut(part: Tensor | None, shape: tuple[int, ...], start: int, cuts: Sequence[Cut]) -> Sketch:
+    """The same for a gradient that is cut, where `start` counts in this rank's part of it."""
+    total = math.prod(shape)
+    device = torch.device("cpu") if part is None else part.device
+    sums = torch.zeros(min(total, BUCKETS), dtype=torch.float64, device=device)
+    for chunk, positions in () if part is None else placed_chunks(part.detach(), shape, start, cuts):
+        signed = chunk.double()
+        if total > BUCKETS:
+            first_signs = positions // CHUNK_ELEMENTS * _GOLDEN % CHUNK_ELEMENTS
+            signed = signed * _signs(device, CHUNK_ELEMENTS)[first_signs + positions % CHUNK_ELEMENTS]
+        sums.index_add_(0, positions % BUCKETS, signed)
+    return Sketch(sums.cpu(), shape)
+
+
+def placed_chunks(
+    part: Tensor, shape: tuple[int, ...], start: int, cuts: Sequence[Cut]
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields the elements of a shard, with their positions in the flattened whole."""
+    for chunk in part.flatten().split(CHUNK_ELEMENTS):
+        own = torch.arange(start, start + len(chunk), device=chunk.device)
+        yield chunk, whole_positions(own, shape, cuts)
+        start += len(chunk)
 
 
 def _fold(part: Tensor, start: int, total: int) -> Tensor:

@@ -77,7 +77,7 @@ class TrialResult:
 
 def make_yardstick(trial: Trial, reference: Reference, harness: Harness) -> Yardstick:
     mesh = trial.workload.strategy.mesh
-    tokens_a_rank = sum(harness.ranks.gather(sum(reference.tokens))) / mesh.dp_size or 1.0
+    tokens_a_rank = sum(harness.ranks.gather(sum(reference.tokens))) / harness.ranks.world_size or 1.0
     exact = plain.mean_over_ranks(reference.sketches, mesh, tokens_a_rank)
     yardstick = Yardstick(
         trial, exact, [tokens / tokens_a_rank for tokens in reference.tokens], reference.leader
@@ -145,7 +145,9 @@ def match_tokens(found: list[list[int]], trial: Trial, harness: Harness) -> tupl
     )
     pairs = list(zip(found, wanted, strict=True))
     matching = sum(a == b for ours, theirs in pairs for a, b in zip(ours, theirs, strict=False))
-    return sum(ranks.gather(matching)), sum(ranks.gather(sum(max(map(len, pair)) for pair in pairs)))
+    by_rank = ranks.gather((matching, sum(max(map(len, pair)) for pair in pairs)))
+    matched, compared = zip(*by_rank[:: trial.workload.strategy.mesh.ranks_a_batch], strict=True)
+    return sum(matched), sum(compared)
 
 
 def _add_baseline(yardstick: Yardstick, harness: Harness, nudge: float = 0.0, seed: int = 0) -> None:

@@ -24,11 +24,13 @@ def judge_update(task: Training, before: dict[str, Tensor]) -> list[Reading]:
     task.unscale()
     gradients = {name: None if w.grad is None else local(w.grad) for name, w in task.weights.items()}
     config, mesh, readings = task.workload.config, task.workload.strategy.mesh, []
-    norm = exact_norm(gradients.values(), mesh) if config.max_grad_norm else 0.0
+    counted = [gradient for name, gradient in gradients.items() if name not in task.copied]
+    norm = exact_norm(counted, mesh) if config.max_grad_norm else 0.0
     task.update()  # which clips those gradients in place
     if config.max_grad_norm and task.grad_norm is not None:
-        clipped = exact_norm(gradients.values(), mesh)
+        clipped = exact_norm(counted, mesh)
         readings = judge_clipping(task.grad_norm.item(), norm, clipped, config.max_grad_norm)
+    del counted  # so that each gradient is freed once it is judged
     return readings + [
         _judge_one(
             name, local(weight), before[name], gradients.pop(name), config.optimizer, config.learning_rate

@@ -274,8 +274,13 @@ def _break_lines() -> dict[str, str]:
 
 
 @contextmanager
-def compiling(settings: CompileConfig, blocks: int, eager_random: bool = False) -> Iterator[Compiler]:
-    """A compiler that starts from nothing and never falls back in silence."""
+def compiling(
+    settings: CompileConfig, blocks: int, eager_random: bool = False, routes: bool = False
+) -> Iterator[Compiler]:
+    """A compiler that starts from nothing and never falls back in silence.
+
+    In a model that `routes` tokens between ranks, sizes that are read from a tensor stay in the graph.
+    """
     torch.compiler.reset()
     counters.clear()
     limit = _RECOMPILES_A_BLOCK * (blocks + 1)
@@ -289,6 +294,8 @@ def compiling(settings: CompileConfig, blocks: int, eager_random: bool = False) 
                 use_numpy_random_stream=eager_random,
             )
         )
+        if routes:
+            stack.enter_context(torch._dynamo.config.patch(capture_scalar_outputs=True))
         # Layers of transformers set a context variable, for which dynamo would give up on a checkpointed
         # block. Recomputation has no need to set it again. The torch that torch-xla pins lacks the switch.
         if settings.name != "xla":

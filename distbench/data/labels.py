@@ -77,18 +77,19 @@ def find_labelling(loss_with: Callable[[Tensor], float], labels: Tensor, lowest:
     return Labelling(shifted and labels.dim() > 1, ignored)
 
 
-def weigh(batches: list[Batch], labelling: Labelling, dp_size: int) -> tuple[list[Batch], Tensor]:
+def weigh(batches: list[Batch], labelling: Labelling, world_size: int) -> tuple[list[Batch], Tensor]:
     """Returns the batches to run, and the factor of each one's loss. It never waits for the device.
 
-    The factors of a rank add up to 1 on average, since FSDP and DDP take the mean over ranks.
+    The factors of a rank add up to 1 on average, since FSDP and DDP take the mean over ranks. Ranks that
+    share a batch count it as often in the total as in `world_size`.
     """
     counts = torch.stack([labelling.count(batch) for batch in batches])
     total = counts.sum()
-    if dp_size > 1:
+    if world_size > 1:
         dist.all_reduce(total)
     # A batch without labels would give 0/0. It must still run, since its peers' collectives wait for it.
     runnable = [
         batch | {"labels": batch["labels"].where(count > 0, labelling.stand_in)}
         for batch, count in zip(batches, counts, strict=True)
     ]
-    return runnable, counts * dp_size / total
+    return runnable, counts * world_size / total

@@ -2,34 +2,49 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from distbench.measure.experts import DenseExperts
 from distbench.measure.opaque_kernels import OpaqueKernels
 from distbench.measure.products import Product, attention_kernel, name_of, op_flops
+from distbench.measure.repeats import Repeats
 from distbench.measure.windows import Windows
+from distbench.parallel.mesh import CONTEXT, EXPERT, REPLICATE, SHARD, SHARDS, TENSOR, Mesh, axis_of
 from distbench.runtime.nested import tensors_in
 
-COLLECTIVES = {"allgather": "all_gather", "reduce_scatter": "reduce_scatter", "allreduce": "all_reduce"}
+COLLECTIVES = {
+    "allgather": "all_gather",
+    "reduce_scatter": "reduce_scatter",
+    "allreduce": "all_reduce",
+    "alltoall": "all_to_all",
+}
+Traffic = Counter[tuple[str, str]]  # bytes by the line of the mesh and the collective
 
 
 class OpCounter(TorchDispatchMode):
     """Unlike torch's FlopCounterMode, it sees CPU attention and grouped experts, and skips recomputation."""
 
-    def __init__(self, model: nn.Module | None = None) -> None:
+    def __init__(self, model: nn.Module | None = None, mesh: Mesh | None = None) -> None:
         super().__init__()
-        self.collective_bytes: Counter[str] = Counter()
+        self.traffic: Traffic = Counter()
+        self._mesh = mesh
+        self._repeats = Repeats(model) if model and mesh and mesh.coordinate(TENSOR) else None
         self.attention_kernels: set[str] = set()
         self.experts, self.windows = DenseExperts(model), Windows()
-        self._kernels = OpaqueKernels(model)
+        self._kernels = OpaqueKernels(model, self._is_repeat)
         self._products: list[Product] = []
         self._unlabelled: tuple[Product, Tensor] | None = None
         self._in_backward = False
+
+    @property
+    def collective_bytes(self) -> dict[str, int]:
+        return by_collective(self.traffic)
 
     @property
     def flops(self) -> int:
@@ -59,7 +74,8 @@ class OpCounter(TorchDispatchMode):
             return
         self._in_backward = part == "backward"
         kernels = self._kernels.counting(None if self._in_backward else self._products)
-        with self.experts.following_modules(), _unfused_transformer_layers(), kernels, self:
+        repeats = self._repeats.following() if self._repeats else nullcontext()
+        with self.experts.following_modules(), _unfused_transformer_layers(), kernels, repeats, self:
             yield
         self._label_node()
 
@@ -69,7 +85,10 @@ class OpCounter(TorchDispatchMode):
             self._label_node()
         output = func(*args, **kwargs)
         if collective := collective_of(func):
-            self.collective_bytes[collective] += max(map(tensor_bytes, args))
+            line = line_of(args, self._mesh)
+            self.traffic[line, collective] += message_bytes(collective, args)
+            if self._repeats:
+                self._repeats.see_collective(collective, line, args)
             return output
         flops = op_flops(func, args, kwargs, output, only_needed=True)
         if self._in_backward and not _in_a_forward_pass():
@@ -81,14 +100,17 @@ class OpCounter(TorchDispatchMode):
             return output
         if kernel := attention_kernel(func, args):
             self.attention_kernels.add(kernel)
-        product = None
+        product, repeated = None, self._is_repeat((args, kwargs), output)
         if flops:
-            product = self._new_product()
+            product = Product() if repeated else self._new_product()
             product.flops = 0 if self._in_backward else flops
             self._unlabelled = product, output if isinstance(output, Tensor) else output[0]
         self.experts.see(func, args, output, product, flops)
         self.windows.see(func, args, kwargs, output, product)
         return output
+
+    def _is_repeat(self, inputs: Any, output: Any) -> bool:
+        return self._repeats is not None and self._repeats.see(inputs, output)
 
     def _new_product(self) -> Product:
         self._products.append(Product())
@@ -131,6 +153,31 @@ def collective_of(func: Any) -> str | None:
     if func.namespace not in ("c10d", "distbench"):
         return None
     return next((name for sign, name in COLLECTIVES.items() if sign in func.__name__), None)
+
+
+def line_of(args: Any, mesh: Mesh | None) -> str:
+    """Of a collective. One without a group is FSDP's, through shared memory."""
+    group = next((each for each in args if isinstance(each, torch.ScriptObject)), None)
+    return mesh.name_of(ProcessGroup.unbox(group).group_name) if mesh and group is not None else SHARDS
+
+
+def message_bytes(collective: str, args: Any) -> int:
+    """The whole tensor, and for an all-to-all what this rank hands in."""
+    return tensor_bytes(args[1]) if collective == "all_to_all" else max(map(tensor_bytes, args))
+
+
+def by_collective(traffic: Traffic) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for (_, collective), size in traffic.items():
+        totals[collective] += size
+    return dict(+totals)
+
+
+def by_axis(traffic: Traffic) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for (line, _), size in traffic.items():
+        totals[axis_of(line)] += size
+    return {axis: totals[axis] for axis in (REPLICATE, SHARD, CONTEXT, TENSOR, EXPERT) if totals[axis]}
 
 
 def tensor_bytes(argument: Any) -> int:

@@ -80,7 +80,8 @@ class DenseExperts:
                 self._check_listed(call, inputs[0].shape[:-1].numel())
 
     def _check_stacked(self, call: _Call) -> None:
-        stacks = [p for p in call.module.parameters(recurse=False) if p.dim() == 3 and min(p.shape) > 1]
+        seen = (getattr(call.module, name) for name, _ in call.module.named_parameters(recurse=False))
+        stacks = [p for p in seen if p.dim() == 3 and min(p.shape) > 1]
         for experts, routing in self._routings.items():
             sizes = [stack.numel() for stack in stacks if len(stack) == experts]
             weights = {*sizes, *(size // experts for size in sizes)}

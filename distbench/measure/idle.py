@@ -45,7 +45,8 @@ class Reads(TorchFunctionMode):
         self._in_unit: dict[str, list[str]] = defaultdict(list)
         for name in self._names:
             unit = next((path for path in _paths_to(name)[::-1] if path in units), "")
-            self._in_unit[unit].append(name)
+            for path in {unit, name.rpartition(".")[0]}:  # experts are gathered later than their block
+                self._in_unit[path].append(name)
         self._read: set[str] = set()
         self._called: set[str] = set()
         self._chose: set[str] = set()  # the modules that looked at values, as a router does
@@ -74,7 +75,11 @@ class Reads(TorchFunctionMode):
         for name in self._in_unit.get(path, ()):
             if name not in self._read:
                 owner, _, attribute = name.rpartition(".")
-                if (tensor := getattr(self._modules[owner], attribute, None)) is not None:
+                held = self._modules[owner]._parameters  # its module may see it through a view
+                tensor = (
+                    held[attribute] if attribute in held else getattr(self._modules[owner], attribute, None)
+                )
+                if tensor is not None:
                     self._watched[id(tensor)] = tensor, name
 
     def _leave(self, path: str) -> None:

@@ -68,8 +68,9 @@ def compression_ratio(eager: Arm | None, compiled: Arm | None) -> float | None:
 def sharding_ratio(task: Task) -> float:
     """One replica's parameters, gradients and optimizer state, over the most of them that a rank holds."""
     mesh = task.workload.strategy.mesh
-    held = mesh.ranks.gather(sum(task.state_bytes().values()))
-    return sum(held) / mesh.size(REPLICATE) / max(held)
+    own = sum(task.state_bytes().values()), sum(task.state_bytes(without=task.copied).values())
+    held, unique = zip(*mesh.ranks.gather(own), strict=True)
+    return sum(unique) / mesh.size(REPLICATE) / max(held)
 
 
 def _cpu_peak(step: Callable[[Mark], None], stepper: Stepper) -> int:

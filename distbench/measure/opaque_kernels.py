@@ -16,7 +16,9 @@ from distbench.transforms.attention import WRITTEN_IN_TORCH, implementation_of
 
 
 class OpaqueKernels:
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, is_repeat: Callable[[Any, Any], bool]) -> None:
+        """is_repeat(inputs, output) tells whether another rank counts that call."""
+        self._is_repeat = is_repeat
         found = (implementation_of(model) or "").split(", ") if model else []
         self._names = [name for name in found if name and name not in WRITTEN_IN_TORCH]
         self._nodes: list[range] = []  # of autograd, by their numbers, that the kernels have made
@@ -62,5 +64,6 @@ class OpaqueKernels:
             scoring, mixing = pairs * query.shape[-1], pairs * value.shape[-1]
             wanted = query.requires_grad, key.requires_grad, value.requires_grad
             flops = scoring + mixing + attention_gradient_flops(scoring, mixing, *wanted)
-            products.append(Product(flops, scored=Fraction(1)))
+            if not self._is_repeat((query, key, value), output):
+                products.append(Product(flops, scored=Fraction(1)))
         return output

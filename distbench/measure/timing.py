@@ -57,10 +57,10 @@ def time_steps(stepper: Stepper, counts: Mapping[int, StepCount | None]) -> Iter
         _settle(stepper)
     if stepper.workload.batches.examples:  # they differ in length, so every setup must time the same ones
         stepper.drawn = 0
-    step, planned = 0, config.steps
+    step, planned, sharing = 0, config.steps, stepper.workload.strategy.mesh.ranks_a_batch
     while step < planned:
         length, samples = _pair(stepper, step)
-        timed = {arm: _over_ranks(samples[arm], counts[length]) for arm in config.arms}
+        timed = {arm: _over_ranks(samples[arm], counts[length], sharing) for arm in config.arms}
         yield timed
         if "compiled" in timed and (graphs := timed["compiled"].new_graphs):
             cause = why_recompiled(samples["compiled"])
@@ -109,9 +109,10 @@ def _settle(stepper: Stepper) -> None:
     )
 
 
-def _over_ranks(samples: list[Sample], count: StepCount | None) -> TimedStep:
+def _over_ranks(samples: list[Sample], count: StepCount | None, sharing: int) -> TimedStep:
+    """`sharing` neighbours take one batch, which counts once."""
     losses = [sample.loss for sample in samples if sample.loss is not None]
-    work = [sample.work for sample in samples]
+    work = [sample.work for sample in samples[::sharing]]
     return TimedStep(
         ms_by_rank=[sample.ms for sample in samples],
         loss=sum(losses) / len(losses) if losses else None,

@@ -1,5 +1,8 @@
 """Finds a model's linear layers, and its routers and stacked experts, by structure."""
 
+import inspect
+from collections.abc import Sequence
+
 from torch import nn
 
 
@@ -22,7 +25,23 @@ def layers_of_blocks(module: nn.Module, blocks: list[str]) -> list[str]:
 
 def stacked_experts(module: nn.Module) -> list[str]:
     """The names of the parameters that hold one matrix for each expert."""
-    return [name for name, p in module.named_parameters() if p.dim() == 3 and "expert" in name.lower()]
+    return [name for name, p in module.named_parameters() if is_stack(name, p.shape)]
+
+
+def is_stack(name: str, shape: Sequence[int]) -> bool:
+    return len(shape) == 3 and "expert" in name.lower()
+
+
+def routed_experts(module: nn.Module) -> list[str]:
+    """The paths of the modules that take tokens, each one's experts and their weights, as in transformers."""
+    return [
+        path
+        for path, part in module.named_modules()
+        if isinstance(getattr(part, "num_experts", None), int)
+        and "expert" in path.lower()
+        and next(part.parameters(recurse=False), None) is not None
+        and len(inspect.signature(part.forward).parameters) == 3
+    ]
 
 
 def routers(module: nn.Module) -> set[str]:

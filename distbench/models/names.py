@@ -16,6 +16,11 @@ def matching(pattern: str, names: Iterable[str]) -> list[str]:
     return [name for name in names if matches(f".{name}.")]
 
 
+def plan_pattern(pattern: str) -> re.Pattern[str]:
+    """A key of transformers' plans is a whole path, in which * stands for anything but a dot."""
+    return re.compile(re.escape(pattern).replace(r"\*", "[^.]*"))
+
+
 def without_numbers(names: Iterable[str]) -> list[str]:
     """Each name once, with * for the number of a layer."""
     return list(dict.fromkeys(re.sub(r"(?<![^.])\d+(?![^.])", "*", name) for name in names))

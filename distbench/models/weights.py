@@ -11,7 +11,7 @@ import sys
 import warnings
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
@@ -23,6 +23,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from distbench.errors import BadInput, ModelFault, first_line, is_out_of_memory
+from distbench.models.cuts import Cut, cuts_of, take
+from distbench.models.linears import is_stack
 from distbench.models.relations import Follower, LargeOnMeta, NoDrawsOnMeta, Tracer
 from distbench.runtime.resources import trim_heap
 
@@ -302,9 +304,10 @@ def filler(
 ) -> Callable[..., None]:
     """Returns fill(path), which gives real values to those parameters below `path` that still lack them.
 
-    fill(path, shard, shards) may leave out all rows but those of that shard, as `torch.chunk` divides them.
+    A parameter with cuts gets only this rank's part. fill(path, shard_of) may also leave out all rows but
+    those of one shard of that part, where shard_of(name) gives (shard, shards).
     """
-    module = skeleton.module
+    module, cuts = skeleton.module, cuts_of(skeleton.module)
     # Owners are looked up now, since wrapping a unit may change the paths below it.
     pending = [
         (names, parameter.shape, parameter.requires_grad, [_owner(module, name) for name in names])
@@ -315,29 +318,54 @@ def filler(
         setattr(*_owner(module, name), moved(buffer))
 
     def value_of(name: str, shape: torch.Size, shard: int, shards: int, trains: bool) -> Tensor:
-        converted = convert if trains else convert_frozen or convert
-        if shards == 1 or not shape or name not in skeleton.stored:
+        converted, own_cuts = convert if trains else convert_frozen or convert, cuts.get(name, ())
+        if (shards == 1 and not own_cuts) or not shape or name not in skeleton.stored:
             # FSDP refuses scalars, and the reference must have the same shapes.
-            return converted(torch.atleast_1d(skeleton.value_of(name)).to(device)).contiguous()
-        count = -(-shape[0] // shards)
-        rows = slice(shard * count, (shard + 1) * count)
-        own = converted(skeleton.stored[name].read(rows).to(device))
-        value = own.new_empty(shape)
+            whole = torch.atleast_1d(skeleton.value_of(name))
+            return converted(take(whole, own_cuts).to(device)).contiguous()
+        part = take(torch.empty(shape, device="meta"), own_cuts).shape
+        rows = _rows_of_shard(name, part, shard, shards)
+        own = converted(_read_rows(skeleton.stored[name], rows, own_cuts).to(device))
+        value = own.new_empty(part)
         value[rows] = own
         return value
 
-    def fill(path: str, shard: int = 0, shards: int = 1) -> None:
+    def fill(path: str, shard_of: Callable[[str], tuple[int, int]] = lambda _: (0, 1)) -> None:
         prefix = f"{path}." if path else ""
         due = [entry for entry in pending if any(name.startswith(prefix) for name in entry[0])]
         pending[:] = [entry for entry in pending if not any(name.startswith(prefix) for name in entry[0])]
         if skeleton.stored:
             trim_heap()
         for names, shape, requires_grad, owners in due:
-            parameter = nn.Parameter(value_of(names[0], shape, shard, shards, requires_grad), requires_grad)
+            value = value_of(names[0], shape, *shard_of(names[0]), requires_grad)
+            parameter = nn.Parameter(value, requires_grad)
+            del value
             for owner, attribute in owners:
                 setattr(owner, attribute, parameter)
 
     return fill
+
+
+def shards_as_matrix(name: str, shape: Sequence[int], shards: int) -> bool:
+    """FSDP deals out the first dimension, which for 8 experts would leave all but 8 ranks with padding."""
+    return is_stack(name, shape) and shape[0] % shards != 0
+
+
+def _rows_of_shard(name: str, shape: torch.Size, shard: int, shards: int) -> slice:
+    """As `torch.chunk` divides them. Of a stack that shards as one matrix, the experts that it touches."""
+    each = shape[1] if shards_as_matrix(name, shape, shards) else 1
+    count = -(-shape[0] * each // shards)
+    return slice(shard * count // each, -(-(shard + 1) * count // each))
+
+
+def _read_rows(stored: Stored, rows: slice, cuts: Sequence[Cut]) -> Tensor:
+    """`rows` are counted in this rank's part."""
+    others = [cut for cut in cuts if cut.dim]
+    if len(others) == len(cuts):
+        return take(stored.read(rows), others)
+    wanted = next(cut for cut in cuts if not cut.dim).positions()[rows]
+    first, end = (int(wanted[0]), int(wanted[-1]) + 1) if len(wanted) else (0, 0)
+    return take(stored.read(slice(first, end)), others)[wanted - first]
 
 
 def _made_first(entry: tuple[nn.Parameter, list[str]]) -> int:

@@ -7,22 +7,29 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from distbench.parallel.mesh import SHARD, Mesh
+from distbench.parallel.mesh import SHARDS, TENSOR, Mesh
 from distbench.parallel.strategy import local
 
 _EPSILON = 1e-6  # as in torch's clip_grad_norm_
 _RUN_ELEMENTS = 2**12
 
 
-def clip_gradients(weights: Iterable[Tensor], most: float, mesh: Mesh) -> Tensor:
-    """Returns the norm before clipping. It never waits for the device, unless the gradients are offloaded."""
+def clip_gradients(
+    weights: Iterable[Tensor], most: float, mesh: Mesh, copies: Iterable[Tensor] = ()
+) -> Tensor:
+    """Returns the norm before clipping. It never waits for the device, unless the gradients are offloaded.
+
+    `copies` are further weights, which are clipped here and counted on another rank.
+    """
     gradients = [local(weight.grad) for weight in weights if weight.grad is not None]
     foreach = mesh.ranks.device.type != "mps"
     pieces = [piece for gradient in gradients for piece in _pieces(gradient) if piece.numel()]
     square = get_total_norm(pieces, foreach=foreach).to(mesh.ranks.device, torch.float32).square()
-    if mesh.size(SHARD) > 1:  # replicas have the same gradients by now
-        dist.all_reduce(square, group=mesh.group(SHARD))
+    for line in (SHARDS, TENSOR):  # replicas have the same gradients by now
+        if mesh.size(line) > 1:
+            dist.all_reduce(square, group=mesh.group(line))
     norm = square.sqrt()
+    gradients += [local(weight.grad) for weight in copies if weight.grad is not None]
     if gradients:
         factor = (most / (norm + _EPSILON)).clamp(max=1).to(gradients[0].device)
         torch._foreach_mul_([each._values() if each.is_sparse else each for each in gradients], factor)

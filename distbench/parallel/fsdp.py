@@ -2,8 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,8 +14,11 @@ from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
 
 from distbench.errors import BadInput
-from distbench.parallel import lockstep
-from distbench.parallel.mesh import REPLICATE, SHARD
+from distbench.models.cuts import read_through
+from distbench.models.linears import stacked_experts
+from distbench.models.weights import shards_as_matrix
+from distbench.parallel import expert, lockstep
+from distbench.parallel.mesh import EXPERT_SHARDS, REPLICATE, SHARDS
 from distbench.parallel.strategy import Strategy, Unfilled
 
 # Nearly every model returns views, and each rank would say so at every phase. view_writes.py looks
@@ -34,16 +38,40 @@ class FSDP2(Strategy):
         # Inputs are not cast at each unit: that would round the RoPE tables that a model keeps in fp32.
         mixed = fsdp.MixedPrecisionPolicy(model.dtype, torch.float32, cast_forward_inputs=False)
         offload = fsdp.CPUOffloadPolicy() if self.settings.cpu_offload else fsdp.OffloadPolicy()
-        for path in (*model.units, ""):
-            model.fill(path, self.mesh.coordinate(SHARD), self.mesh.size(SHARD))
+        module, mesh, lines = model.module, self.mesh, self.shard_lines(model.module)
+        meshes = {line: mesh.device_mesh(line) for line in dict.fromkeys([SHARDS, *lines.values()])}
+        places = {line: (mesh.coordinate(line), mesh.size(line)) for line in meshes}
+        stacks = set(stacked_experts(module))
+        apart = expert.add_units(module, model.blocks)
+        inside = tuple(f"{name.rpartition('.')[0]}." for name in lines if lines[name] == EXPERT_SHARDS)
+        waiting, sharded_apart = dict(apart), set[nn.Parameter]()
+
+        def shard(unit: nn.Module, line: str, ignored: set[nn.Parameter]) -> None:
             fsdp.fully_shard(
-                model.module.get_submodule(path),
-                mesh=self.mesh.device_mesh(),
+                unit,
+                mesh=meshes[line],
                 # None is FSDP's default: all but the root, whose parameters backward needs at once.
                 reshard_after_forward=None if self.settings.reshard_after_forward else False,
                 mp_policy=mixed,
                 offload_policy=offload,
+                ignored_params=ignored or None,
             )
+
+        def fill(path: str) -> None:
+            model.fill(path, lambda name: places[lines[name]])
+            for name in [name for name in stacks if _is_below(name, path)]:
+                stacks.remove(name)
+                _spread_stack(module, name, mesh.size(lines[name]))
+
+        for path in (path for path in (*model.units, "") if not f"{path}.".startswith(inside)):
+            fill(path)
+            for block in [block for block in waiting if _is_below(block, path) or _is_below(path, block)]:
+                fill(block)
+                unit = waiting.pop(block)
+                shard(unit, EXPERT_SHARDS, set(unit.parameters()) - unit.stacks())
+                sharded_apart |= unit.stacks()
+            shard(module.get_submodule(path), SHARDS, sharded_apart)
+        _prefetch_ahead(module, model.blocks, apart)
         if self.settings.find_unused_parameters:
             model.module.set_reduce_scatter_unused_params(True)  # type: ignore[operator]
         return model.module
@@ -69,10 +97,32 @@ class FSDP2(Strategy):
         return {path: part for path, part in model.named_modules() if isinstance(part, fsdp.FSDPModule)}
 
     def label(self, model: nn.Module) -> tuple[str, list[int] | None]:
-        mesh = next((p.device_mesh for p in model.parameters() if isinstance(p, DTensor)), None)
+        meshes = (p.device_mesh for p in model.parameters() if isinstance(p, DTensor))
+        mesh = next((mesh for mesh in meshes if SHARDS in (mesh.mesh_dim_names or ())), None)
         if mesh is None:  # a model without parameters
             return "fsdp" if self.units(model) else "none", None
         return "hsdp" if REPLICATE in (mesh.mesh_dim_names or ()) else "fsdp", list(mesh.shape)
+
+
+def _is_below(name: str, path: str) -> bool:
+    return not path or f"{name}.".startswith(f"{path}.")
+
+
+def _spread_stack(module: nn.Module, name: str, shards: int) -> None:
+    """Stores experts that the shards do not divide as one tall matrix. Their module still sees the stack."""
+    path, _, attribute = name.rpartition(".")
+    owner, stack = module.get_submodule(path), module.get_parameter(name)
+    if shards_as_matrix(name, stack.shape, shards) and not isinstance(owner, torch.jit.ScriptModule):
+        setattr(owner, attribute, nn.Parameter(stack.detach().flatten(0, 1), stack.requires_grad))
+        read_through(owner, attribute, torch.reshape, tuple(stack.shape))
+
+
+def _prefetch_ahead(module: nn.Module, blocks: list[str], apart: Mapping[str, Any]) -> None:
+    """Dispatching tokens waits for the device, so the host no longer runs ahead to gather the next block."""
+    for path, following in pairwise(blocks):
+        if path in apart:
+            units = module.get_submodule(following), apart.get(following)
+            apart[path].set_modules_to_forward_prefetch([u for u in units if isinstance(u, fsdp.FSDPModule)])
 
 
 STRATEGY = FSDP2

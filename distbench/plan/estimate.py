@@ -14,6 +14,7 @@ from distbench.common.units import parse_size
 from distbench.config.hardware import Hardware
 from distbench.config.schema import Config
 from distbench.errors import BadInput, first_line
+from distbench.measure.counting import Traffic, by_axis, by_collective
 from distbench.measure.idle import describe_idle
 from distbench.models.blueprint import find_blueprint
 from distbench.plan.ledger import Ledger
@@ -83,7 +84,8 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
     streams: Counter[str] = reduce(or_, (usage.streams for usage in trace.values()))
     arms = [arm for arm in config.arms if arm == "eager" or config.compile.name == "inductor"]
     speeds = {arm: _speed(trace, workload, hardware, arm) for arm in arms}
-    collective_bytes = communicated(trace, config) if world_size > 1 else {}
+    traffic = communicated(trace, config) if world_size > 1 else Traffic()
+    collective_bytes, mesh = by_collective(traffic), workload.strategy.mesh
     notes = [*workload.notes, *idle.notes, *assumptions(trace, workload)]
     if _has_units_in_graphs(workload) and config.checkpointing != "none":
         notes.append(CANNOT_COMPILE)
@@ -113,12 +115,14 @@ def make_plan(config: Config, hardware: Hardware, world_size: int, whole: bool =
         leaves_out=_left_out(workload),
         notes=notes,
         data=workload.batches.facts,
+        axes=mesh.axes | config.parallel.degrees,
+        axis_bytes=by_axis(traffic),
     )
 
 
 def _speed(trace: Trace, workload: Workload, hardware: Hardware, arm: str) -> Speed:
     seconds = step_seconds(trace, workload, hardware, arm)
-    with Ledger(gloo_buffers=False):  # so that a large batch takes no memory
+    with Ledger():  # so that a large batch takes no memory
         num_tokens = workload.strategy.mesh.dp_size * task_type(workload.config).planned_tokens(workload)
     if not seconds:
         return Speed(None, None)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,12 +13,14 @@ from torch import Tensor, UntypedStorage
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from distbench.measure.counting import collective_of, tensor_bytes
+from distbench.errors import BadInput
+from distbench.measure.counting import collective_of, line_of, message_bytes, tensor_bytes
 from distbench.measure.products import is_attention, is_packed, named_arguments, op_flops
+from distbench.parallel.mesh import EXPERT, TENSOR, Mesh
 from distbench.plan.routing import CHOICES, OneHots, balanced_choice
 from distbench.runtime.fake import FakeTensor, finished_collective
 from distbench.runtime.nested import map_tensors, tensors_in
-from distbench.runtime.weightless import Weightless
+from distbench.runtime.weightless import MOST_REAL_ELEMENTS, Weightless
 
 _FREE = ("_unsafe_view", "all_gather_copy_in", "zeros_like")  # the last makes the optimizer's state, once
 _LOOK_UPS = ("embedding", "gather", "index", "index_select", "scatter_", "index_copy_")  # touch only a part
@@ -50,12 +52,15 @@ class Record:
 
 
 class Ledger(Weightless):
-    def __init__(self, gloo_buffers: bool, generates: bool = False) -> None:
+    def __init__(
+        self, gloo_buffers: Container[str] = (), generates: bool = False, mesh: Mesh | None = None
+    ) -> None:
+        """On the lines in `gloo_buffers`, a collective holds a copy of its message."""
         super().__init__()
         self.record = Record()
         self.segment: Segment | None = None  # None outside the step that counts
         self.kind = "parameters"  # of what is allocated now
-        self._gloo_buffers = gloo_buffers
+        self._gloo_buffers, self._mesh = gloo_buffers, mesh
         self._generates, self._one_hots = generates, OneHots()
         self._held: dict[int, Holding] = {}
         self._streams = [torch.cpu.current_stream()]
@@ -93,8 +98,9 @@ class Ledger(Weightless):
         self.segment = segment
         self._change(Holding(self.kind, 0), 0)  # so that a segment that allocates nothing has a level too
 
-    def communicate(self, collective: str, size: int) -> None:
-        self.record.work[self.segment].update({collective: size, f"{collective} calls": 1})
+    def communicate(self, line: str, collective: str, size: int, calls: int = 1) -> None:
+        key = traffic_key(line, collective)
+        self.record.work[self.segment].update({key: size, f"{key} calls": calls})
 
     def charge(self, work: Counter[str], scratch: int) -> None:
         """Writes down work that was not run, and the bytes that it holds for a moment."""
@@ -158,10 +164,12 @@ class Ledger(Weightless):
 
     def _collective(self, func: Any, args: Any) -> None:
         if collective := collective_of(func):
-            size = max(map(tensor_bytes, args))
-            self.communicate(collective, size)
-            if self._gloo_buffers and collective != "all_reduce":
+            line, size = line_of(args, self._mesh), message_bytes(collective, args)
+            self.communicate(line, collective, size)
+            if line in self._gloo_buffers and collective in ("all_gather", "reduce_scatter"):
                 self._hold_briefly(size, "communication")
+            if line in (TENSOR, EXPERT) and not (first := next(tensors_in(args))).is_floating_point():
+                _as_from_alike_peers(collective, first, args[1])
 
     def _count(
         self, func: Any, args: Any, kwargs: Any, output: Any, inputs: list[Tensor], outputs: list[Tensor]
@@ -187,6 +195,24 @@ class Ledger(Weightless):
             work.update({"copied bytes": moved, "kernels": 1})
         else:
             work.update({"pointwise bytes": moved, "pointwise kernels": 1})
+
+
+def traffic_key(line: str, collective: str) -> str:
+    return f"{collective} over {line}"
+
+
+def _as_from_alike_peers(collective: str, result: Tensor, own: Tensor) -> None:
+    """Gives a router's choices and counts the values that they have if every rank chose as this one."""
+    if isinstance(result, FakeTensor) or isinstance(own, FakeTensor):
+        if collective == "all_to_all":
+            raise BadInput(
+                f"parallel.expert cannot be planned for more than {MOST_REAL_ELEMENTS:,} choices of "
+                "an expert on a rank; lower batch_size or seq_len"
+            )
+    elif collective == "all_gather":
+        result.copy_(own.expand_as(result))
+    elif collective == "all_to_all":
+        result.copy_(own)
 
 
 def unwatched() -> AbstractContextManager[Any]:

@@ -19,6 +19,7 @@ from distbench.measure.idle import Reads
 from distbench.models.layout import Pattern
 from distbench.models.weights import Skeleton
 from distbench.parallel.ddp import DDP
+from distbench.parallel.mesh import CONTEXT, LINES, TENSOR
 from distbench.parallel.strategy import make_strategy
 from distbench.plan.ledger import Ledger, Record, Segment
 from distbench.plan.scans import Costs, folded_scans
@@ -58,7 +59,8 @@ class _Enough(Exception):
 
 def most_rounds(config: Config) -> int:
     """The first, one that stands for all that follow, and the last if that is unlike them."""
-    return 2 if config.trains and config.parallel.sync_micro_steps else 3
+    alike = config.parallel.sync_micro_steps and config.parallel.tensor == config.parallel.expert == 1
+    return 2 if config.trains and alike else 3
 
 
 def simulate(workload: Workload, whole: bool = False) -> tuple[Trace, set[str]]:
@@ -114,13 +116,15 @@ def assumptions(trace: Trace, workload: Workload) -> list[str]:
     done = {key for usage in trace.values() for key in usage.work}
     has_experts = any(_MIXTURE.search(names[0]) for names in workload.parameter_shapes)
     routes = "choices by topk" in done or (has_experts and any(key.startswith("choices by") for key in done))
+    routes = routes and workload.config.routing != "balanced"  # which has a note of its own
     return [BALANCED] * routes + [PLAIN_SCANS] * ("scans" in done and workload.config.device != "cpu")
 
 
 def _trace(workload: Workload, depth: int | None, scans: Costs | None) -> tuple[Trace, set[str]]:
     config, levers = workload.config, workload.recipe.levers
     on_gpu = config.device != "cpu"
-    ledger = Ledger(gloo_buffers=not on_gpu and "shared_memory" not in levers, generates=config.generates)
+    through_gloo = () if on_gpu else (TENSOR, CONTEXT) if "shared_memory" in levers else LINES
+    ledger = Ledger(through_gloo, config.generates, workload.strategy.mesh)
     plain = _as_simulated(workload, ledger)
     skeleton, layout = make_skeleton(plain, depth)
     module = skeleton.module
@@ -224,7 +228,8 @@ def _step(task: Any, workload: Workload, ledger: Ledger) -> None:
         and workload.config.device != "cpu"
         and not task.optimizer.defaults["fused"]
     ):
-        task.optimizer.param_groups[0]["foreach"] = True  # as torch chooses on a GPU
+        for group in task.optimizer.param_groups:
+            group["foreach"] = True  # as torch chooses on a GPU
     collecting = gc.isenabled()
     gc.collect(0)
     gc.disable()  # as in a timed step

@@ -1,15 +1,17 @@
 """From the work of a simulated step to its time, by data-sheet rates and named efficiencies."""
 
+import math
 from collections import Counter, defaultdict
+from itertools import product
 
 import torch
 
 from distbench.config.hardware import Hardware
 from distbench.config.schema import Config
-from distbench.measure.counting import COLLECTIVES
+from distbench.measure.counting import COLLECTIVES, Traffic
 from distbench.measure.peak import rate_key
-from distbench.parallel.mesh import REPLICATE
-from distbench.plan.ledger import Segment
+from distbench.parallel.mesh import CONTEXT, EXPERT, EXPERT_SHARDS, LINES, SHARDS, TENSOR
+from distbench.plan.ledger import Segment, traffic_key
 from distbench.plan.simulate import Trace, most_rounds
 from distbench.workload.tasks import task_type
 from distbench.workload.workload import Workload
@@ -31,14 +33,14 @@ def repeats(segment: Segment, config: Config) -> int:
     return max(1, rounds - most_rounds(config) + 1) if segment.round == 1 else 1
 
 
-def communicated(trace: Trace, config: Config) -> dict[str, int]:
-    """Whole bytes of each kind of collective, as `profile=true` counts them."""
-    passes = {segment: usage for segment, usage in trace.items() if segment.phase != "optimizer"}
-    totals = {
-        name: sum(usage.work[name] * repeats(segment, config) for segment, usage in passes.items())
-        for name in COLLECTIVES.values()
-    }
-    return {name: size for name, size in totals.items() if size}
+def communicated(trace: Trace, config: Config) -> Traffic:
+    """Whole bytes, as a run counts them."""
+    traffic = Traffic()
+    for segment, usage in trace.items():
+        if segment.phase != "optimizer":
+            for key in product(LINES, COLLECTIVES.values()):
+                traffic[key] += usage.work[traffic_key(*key)] * repeats(segment, config)
+    return traffic
 
 
 def step_seconds(trace: Trace, workload: Workload, hardware: Hardware, arm: str) -> float | None:
@@ -50,8 +52,16 @@ def step_seconds(trace: Trace, workload: Workload, hardware: Hardware, arm: str)
             work = usage.work
             launch = (work["kernels"] + share * work["pointwise kernels"]) * hardware.launch_us / 1e6
             compute = _compute_s(work, share, segment.phase, workload, hardware)
-            communication = sum(_ring_s(work, name, workload, hardware) for name in COLLECTIVES.values())
-            phases[Segment(segment.round, segment.phase, "")].append((launch, compute, communication))
+            by_line = {
+                line: sum(
+                    _collective_s(work, line, name, workload, hardware) for name in COLLECTIVES.values()
+                )
+                for line in LINES
+            }
+            # The next layer needs what these axes exchange, so nothing hides it.
+            waiting = sum(by_line.pop(line) for line in (TENSOR, CONTEXT, EXPERT))
+            parts = launch, compute + waiting, sum(by_line.values())
+            phases[Segment(segment.round, segment.phase, "")].append(parts)
     except _RateUnknown:
         return None
     return sum(repeats(phase, workload.config) * _overlap(parts, hardware) for phase, parts in phases.items())
@@ -103,22 +113,28 @@ def _compute_s(work: Counter[str], share: float, phase: str, workload: Workload,
     return products + (share * work["pointwise bytes"] + work["copied bytes"]) / memory
 
 
-def _ring_s(work: Counter[str], name: str, workload: Workload, hardware: Hardware) -> float:
-    """The seconds of one kind of collective, as a ring. It uses the network link of each member on a node."""
-    if not work[name]:
+def _collective_s(work: Counter[str], line: str, name: str, workload: Workload, hardware: Hardware) -> float:
+    """The seconds of one kind of collective along one line of the mesh.
+
+    A ring uses the network link of each member on a node. In an all-to-all, each rank uses only its own.
+    """
+    size, calls = work[traffic_key(line, name)], work[f"{traffic_key(line, name)} calls"]
+    if not size:
         return 0.0
-    mesh, parallel = workload.strategy.mesh, workload.strategy.settings
-    axis = REPLICATE if name == "all_reduce" and REPLICATE in mesh.axes else list(mesh.axes)[-1]
-    members, spacing = mesh.size(axis), mesh.stride(axis)
-    on_node = min(members, max(1, hardware.gpus_per_node // spacing))
-    rates = [_rate(hardware.link_gb_per_s, 1e9, hardware.link_efficiency)] if on_node > 1 else []
-    if on_node < members:
-        rates.append(on_node * _rate(hardware.network_gb_per_s, 1e9, hardware.link_efficiency))
-    if "shared_memory" in workload.recipe.levers:  # written once and read once
-        rates = [_rate(hardware.memory_gb_per_s, 1e9, hardware.memory_efficiency) / 4]
-    sent = work[name] * (members - 1) / members / min(rates, default=1)
-    waits = work[f"{name} calls"] * (members - 1) * hardware.hop_us / 1e6
+    ranks, of_fsdp = workload.strategy.mesh.members(line), line in (SHARDS, EXPERT_SHARDS)
+    members, on_node = len(ranks), sum(rank < hardware.gpus_per_node for rank in ranks)
+    link = _rate(hardware.link_gb_per_s, 1e9, hardware.link_efficiency) if on_node > 1 else math.inf
+    network = (
+        _rate(hardware.network_gb_per_s, 1e9, hardware.link_efficiency) if on_node < members else math.inf
+    )
+    if name == "all_to_all":
+        sent = size / members * max((on_node - 1) / link, (members - on_node) / network)
+        return sent + calls * hardware.hop_us / 1e6
+    rate = min(link, on_node * network)
+    if of_fsdp and "shared_memory" in workload.recipe.levers:  # written once and read once
+        rate = _rate(hardware.memory_gb_per_s, 1e9, hardware.memory_efficiency) / 4
+    sent, waits = size * (members - 1) / members / rate, calls * (members - 1) * hardware.hop_us / 1e6
     seconds = (sent + waits) * (2 if name == "all_reduce" else 1)
-    if parallel.cpu_offload and name != "all_reduce":
-        seconds += work[name] / members / _rate(hardware.host_gb_per_s, 1e9, hardware.link_efficiency)
+    if workload.config.parallel.cpu_offload and of_fsdp and name != "all_reduce":
+        seconds += size / members / _rate(hardware.host_gb_per_s, 1e9, hardware.link_efficiency)
     return seconds

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from distbench.parallel.mesh import REPLICATE
 from distbench.parallel.strategy import Strategy, Unfilled
 from distbench.plan.ledger import Ledger
 from distbench.runtime.fake import FakeTensor
@@ -102,4 +103,4 @@ class BucketedGradients(nn.Module):
         self._ledger.hold([parameter.grad], "gradients")
         if self._syncing:
             parameter.grad = self._buckets[parameter]
-            self._ledger.record.work[self._ledger.segment]["all_reduce"] += parameter.nbytes
+            self._ledger.communicate(REPLICATE, "all_reduce", parameter.nbytes, calls=0)

@@ -12,6 +12,7 @@ from distbench.errors import first_line
 from distbench.models.blueprint import loss_of
 from distbench.runtime.fake import fake_mode
 
+_ROUNDING = 1e-5
 _PROBE_SPREAD = 10  # wide enough for a soft cap on the logits to show
 
 
@@ -30,10 +31,11 @@ def find_end(module: nn.Module, getter: str, kind: type[nn.Module]) -> str | Non
     return paths[0] if type(end) is kind and len(paths) == 1 else None
 
 
-def find_label_shift(spare: nn.Module, head_path: str, batch: Batch) -> bool:
+def find_label_shift(spare: nn.Module, head_path: str, batch: Batch, as_returned: bool = False) -> bool:
     """Whether the loss shifts the labels. Raises NoPlainHead if it is more than the head's cross-entropy.
 
-    The model runs without weights, and its head gives out made-up logits, whose loss is known.
+    The model runs without weights, and its head gives out made-up logits, whose loss is known. With
+    `as_returned`, the model may first cap or scale each logit.
     """
     mode = fake_mode()
     for name, parameter in list(spare.named_parameters(remove_duplicate=False)):
@@ -52,8 +54,8 @@ def find_label_shift(spare: nn.Module, head_path: str, batch: Batch) -> bool:
     head.forward = made_up
     try:
         with torch.enable_grad():
-            output = loss_of(spare(**batch))
-        loss = None if output.requires_grad else output.item()
+            output = spare(**batch)
+        loss = None if loss_of(output).requires_grad else loss_of(output).item()
     except Exception as error:  # any model's code may need real values; it then keeps its own loss
         raise NoPlainHead(
             f"that could not be checked: run without weights, the model raised {type(error).__name__}: "
@@ -66,8 +68,19 @@ def find_label_shift(spare: nn.Module, head_path: str, batch: Batch) -> bool:
     [logits], labels = given, batch.get("labels")
     if labels is None or logits.dim() != 3 or logits.shape[:-1] != labels.shape:
         raise NoPlainHead("this head does not give one row of logits for each label")
+    if as_returned:
+        logits = _checked_as_returned(logits, output.get("logits"))
     for shifted in (True, False):
         plain = F.cross_entropy(logits.flatten(0, 1), targets_of(labels, shifted).flatten())
         if abs(loss - plain.item()) <= 1e-6 * loss:
             return shifted
     raise NoPlainHead("this loss has another value, as when the logits are capped or scaled")
+
+
+def _checked_as_returned(given: Tensor, returned: Tensor | None) -> Tensor:
+    """A function of each logit by itself keeps their order, and so cannot depend on the column."""
+    if returned is None or returned.shape != given.shape:
+        raise NoPlainHead("this model does not return the logits of its head")
+    if (returned.flatten()[given.flatten().argsort()].diff() < -_ROUNDING * returned.abs().max()).any():
+        raise NoPlainHead("this model treats some of its logits otherwise than the rest")
+    return returned.float()

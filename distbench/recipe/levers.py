@@ -98,6 +98,10 @@ def find_recipe(
         "shared_memory": [
             on_cpu,
             (lambda: fsdp2[0]() and REPLICATE not in strategy.mesh.axes, "parallel=fsdp"),
+            (
+                lambda: config.parallel.tensor == config.parallel.expert == 1,
+                "parallel.tensor and expert at 1",
+            ),
             (lambda: 1 < world_size == local_size, "several ranks, all on one host"),
             (lambda: local_size <= shared_memory.MOST_RANKS, f"at most {shared_memory.MOST_RANKS} ranks"),
             (lambda: os.path.isdir(shared_memory.FOLDER), shared_memory.FOLDER),

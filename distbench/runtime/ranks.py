@@ -23,7 +23,7 @@ class Ranks:
     device: torch.device
     # A gloo group, so that bookkeeping never touches the device or its memory. None outside a run.
     control: Any = None
-    device_meshes: dict[Any, Any] = field(default_factory=dict)  # kept, since their groups hold device memory
+    groups: dict[Any, Any] = field(default_factory=dict)  # of the meshes, kept since each holds device memory
 
     def gather(self, value: T) -> list[T]:
         """Every rank's `value`, on every rank."""

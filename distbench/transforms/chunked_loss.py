@@ -6,17 +6,21 @@ from functools import wraps
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distbench.config.schema import Config
 from distbench.data.batches import IGNORED_LABEL
 from distbench.data.labels import targets_of
+from distbench.parallel.collectives import reduced
+from distbench.parallel.mesh import TENSOR
+from distbench.parallel.vocabulary import Vocabulary, hits_of, summed_loss, vocabulary_of
 from distbench.transforms.transform import Site, Transform
 
 LEAST_CHUNK_TOKENS = 256  # each chunk streams the whole weight three times
 MOST_CHUNKS = 8  # each one rounds a half-precision gradient once more
-Kernel = Callable[[Tensor], tuple[Tensor, Tensor]]
+Kernel = Callable[..., tuple[Tensor, Tensor]]
 
 
 def choose(config: Config, draft: Site) -> Transform | None:
@@ -27,13 +31,16 @@ def _apply(site: Site) -> None:
     recipe = site.recipe
     if "chunked_loss" in recipe.levers:
         kernel = site.compiler.by_arm(exponentiate) if "compiled_loss" in recipe.levers else exponentiate
-        apply_chunked_loss(site.module, str(recipe.head), recipe.shifted_labels, kernel)
+        line = site.mesh.line(TENSOR) if site.mesh and TENSOR in site.split.axes else None
+        vocabulary = vocabulary_of(site.module.get_submodule(str(recipe.head)), line)
+        shifts = recipe.shifted_labels and not site.split.head  # a split loss hands over its targets
+        apply_chunked_loss(site.module, str(recipe.head), shifts, kernel, vocabulary)
 
 
-def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor]:
+def exponentiate(logits: Tensor, largest: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """Overwrites logits with exp(logit - the row's largest). Returns the largest, and each row's sum."""
     wide = logits.float()
-    largest = wide.amax(-1, keepdim=True)
+    largest = wide.amax(-1, keepdim=True) if largest is None else largest
     sums = wide.sub_(largest).exp_().sum(-1, keepdim=True)
     logits.copy_(wide)
     return largest, sums
@@ -49,10 +56,16 @@ class _HeadAndLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, kernel: Kernel
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        kernel: Kernel,
+        vocabulary: Vocabulary | None,
     ) -> Tensor:
         counted = (targets != IGNORED_LABEL).unsqueeze(-1)
-        shares, targets = counted / counted.sum(), targets.unsqueeze(-1) * counted
+        shares, targets = counted / counted.sum().clamp(min=1), targets.unsqueeze(-1) * counted
         of_hidden, of_weight = torch.empty_like(hidden), None
         of_bias = torch.zeros(len(weight), device=weight.device) if ctx.needs_input_grad[2] else None
         chunks, losses = _chunks(hidden, targets, shares, of_hidden), []
@@ -61,11 +74,9 @@ class _HeadAndLoss(torch.autograd.Function):
             grads = torch.mm(rows, weight.T, out=room[: len(rows)])
             if bias is not None:
                 grads += bias
-            chosen = grads.gather(-1, wanted).float()
-            largest, sums = kernel(grads)
-            losses.append(((sums.log() + largest - chosen) * share).sum())
-            # Each row is now the gradient of its logits over `scale`, which is cheaper to apply elsewhere.
-            grads.scatter_(-1, wanted, ((chosen - largest).exp() - sums).to(grads.dtype))
+            # Each row becomes the gradient of its logits over `scale`, which is cheaper to apply elsewhere.
+            of_tokens, sums = _to_gradients(grads, wanted, kernel, vocabulary)
+            losses.append((of_tokens * share).sum())
             scale = share / sums
             if ctx.needs_input_grad[0]:
                 torch.mul(grads @ weight, scale, out=of_rows)
@@ -75,38 +86,62 @@ class _HeadAndLoss(torch.autograd.Function):
             if of_bias is not None:
                 of_bias += (grads * scale).sum(0)
         ctx.gradients = [of_hidden if ctx.needs_input_grad[0] else None, of_weight, of_bias]
+        ctx.ranks = vocabulary.line.size if vocabulary else 1
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, of_loss: Tensor) -> tuple[Tensor | None, ...]:
         gradients = vars(ctx).pop("gradients")  # autograd takes a tensor over only if nothing else holds it
-        return *(None if each is None else each.mul_(of_loss) for each in gradients), None, None
+        if ctx.ranks > 1:  # each rank's logits have a part in the loss of every tensor rank
+            of_loss = of_loss * ctx.ranks
+        return *(None if each is None else each.mul_(of_loss) for each in gradients), None, None, None
+
+
+def _to_gradients(
+    logits: Tensor, wanted: Tensor, kernel: Kernel, vocabulary: Vocabulary | None
+) -> tuple[Tensor, Tensor]:
+    """Overwrites logits with their gradient times each row's sum. Returns each row's loss, and that sum."""
+    if vocabulary is None:
+        chosen = logits.gather(-1, wanted).float()
+        largest, sums = kernel(logits)
+        logits.scatter_(-1, wanted, ((chosen - largest).exp() - sums).to(logits.dtype))
+        return sums.log() + largest - chosen, sums
+    columns, here = vocabulary.locate(wanted)
+    own = logits.gather(-1, columns).float()
+    largest = reduced(logits.amax(-1, keepdim=True).float(), vocabulary.line, dist.ReduceOp.MAX)
+    sums, chosen = reduced(torch.stack([kernel(logits, largest)[1], own * here]), vocabulary.line)
+    logits.scatter_(-1, columns, ((own - largest).exp() - sums * here).to(logits.dtype))
+    return sums.log() + largest - chosen, sums
 
 
 @torch.compiler.disable  # traced, the chunks would be unrolled and might all be kept at once
-def _head_and_loss(head: nn.Linear, hidden: Tensor, targets: Tensor, kernel: Kernel) -> dict[str, Tensor]:
+def _head_and_loss(
+    head: nn.Linear, hidden: Tensor, targets: Tensor, kernel: Kernel, vocabulary: Vocabulary | None
+) -> dict[str, Tensor]:
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
     rows, weight = hidden.flatten(0, -2).to(dtype).contiguous(), head.weight.to(dtype)
     bias = None if head.bias is None else head.bias.to(dtype)
     if torch.is_grad_enabled():
-        return {"loss": _HeadAndLoss.apply(rows, weight, bias, targets.flatten(), kernel)}
+        return {"loss": _HeadAndLoss.apply(rows, weight, bias, targets.flatten(), kernel, vocabulary)}
     losses, hits = [], []
     for part, wanted in _chunks(rows, targets.flatten()):
         logits = F.linear(part, weight, bias)
-        losses.append(F.cross_entropy(logits.float(), wanted, reduction="sum"))
-        hits.append((logits.argmax(-1) == wanted)[wanted != IGNORED_LABEL])
-    return {"loss": torch.stack(losses).sum() / sum(map(len, hits)), "hits": torch.cat(hits)}
+        losses.append(summed_loss(logits, wanted, vocabulary))
+        hits.append(hits_of(logits, wanted, vocabulary))
+    return {"loss": torch.stack(losses).sum() / max(1, sum(map(len, hits))), "hits": torch.cat(hits)}
 
 
-def apply_chunked_loss(module: nn.Module, head_path: str, shifted: bool, kernel: Kernel) -> None:
+def apply_chunked_loss(
+    module: nn.Module, head_path: str, shifted: bool, kernel: Kernel, vocabulary: Vocabulary | None = None
+) -> None:
     """The loss is taken inside the head's forward, which is where FSDP has its weight whole."""
     head: Any = module.get_submodule(head_path)
     whole_forward = module.forward
     passed: dict[str, Any] = {}
 
     def head_forward(hidden: Tensor) -> Tensor:
-        passed["output"] = _head_and_loss(head, hidden, passed.pop("targets"), kernel)
+        passed["output"] = _head_and_loss(head, hidden, passed.pop("targets"), kernel, vocabulary)
         return passed["output"]["loss"]
 
     @wraps(whole_forward)

@@ -10,6 +10,9 @@ from distbench.transforms import (
     generation,
     lora,
     packing,
+    routing,
+    split_loss,
+    splitting,
 )
 
 ORDER = (
@@ -17,7 +20,10 @@ ORDER = (
     lora.choose,
     attention.choose,
     packing.choose,
+    routing.choose,
+    splitting.choose,
     chunked_loss.choose,
+    split_loss.choose,
     checkpointing.choose,  # inside the compiled graphs, so that the compiler sees what is recomputed
     compiling.choose,
     generation.choose,  # outside them, since the search is not compiled

@@ -66,6 +66,11 @@ def _why_examples_would_mix(module: Any) -> str | None:
             if {"position_ids", "cu_seqlens"} <= takes.keys()
             else ("its forward does not take position_ids and cu_seqlens")
         )
+    return why_tokens_mix(module)
+
+
+def why_tokens_mix(module: Any) -> str | None:
+    """What a model of transformers has that works along the row, apart from attention and `position_ids`."""
     if module.config.is_encoder_decoder:
         return "it is no causal language model"
     for path, part in module.named_modules():
@@ -78,8 +83,8 @@ def _why_examples_would_mix(module: Any) -> str | None:
             return f"its {kind} layers are no plain attention, and may carry state along the row"
     if getattr(module, "_is_stateful", False):
         return "it has recurrent layers, which carry state along the row"
-    if "position_ids" not in takes:
-        return "it takes no position_ids, so its positions cannot start again at each example"
+    if "position_ids" not in inspect.signature(module.forward).parameters:
+        return "it takes no position_ids, so it counts its positions from the start of what it is given"
     return None
 
 

@@ -11,6 +11,8 @@ from torch import nn
 
 from distbench.compile.compiler import Compiler
 from distbench.config.schema import CompileConfig
+from distbench.parallel.mesh import Mesh
+from distbench.parallel.split import Split
 from distbench.recipe.levers import Recipe
 from distbench.results.record import Stage
 
@@ -27,6 +29,8 @@ class Site:
     recipe: Recipe = field(default_factory=Recipe)
     compiler: Compiler = field(default_factory=lambda: Compiler(CompileConfig("none")))
     simulated: bool = False  # of a draft: the run is planned or checked away from its device
+    mesh: Mesh | None = None  # of the model under test
+    split: Split = field(default_factory=Split)
 
 
 @dataclass(frozen=True)

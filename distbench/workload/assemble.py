@@ -31,7 +31,8 @@ def assemble(skeleton: Skeleton, layout: Layout, workload: Workload, compiler: C
     """Makes the model under test: transformed, then filled and sharded one unit at a time."""
     module, strategy, dtype = skeleton.module, workload.strategy, workload.precision.weights
     trains = workload.config.trains
-    _transform(Site(module, layout.blocks, workload.recipe, compiler), workload, "arms")
+    site = Site(module, layout.blocks, workload.recipe, compiler, mesh=strategy.mesh, split=workload.split)
+    _transform(site, workload, "arms")
 
     def forward(batch: Batch) -> Tensor:
         with workload.precision.autocast(workload.device):
@@ -46,7 +47,7 @@ def assemble(skeleton: Skeleton, layout: Layout, workload: Workload, compiler: C
     # A frozen weight needs no master.
     stored = torch.float32 if trains and strategy.shards else dtype
     fill = filler(skeleton, workload.device, partial(cast, dtype=stored), partial(cast, dtype=dtype))
-    model = strategy.apply(Unfilled(module, layout.units, fill, dtype, leaves_some_unused))
+    model = strategy.apply(Unfilled(module, layout.units, fill, dtype, leaves_some_unused, layout.blocks))
     tune_units(model, workload.recipe, layout, workload.ranks)
     return model
 

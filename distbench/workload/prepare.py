@@ -29,7 +29,9 @@ from distbench.transforms import trainable
 from distbench.transforms.order import ORDER
 from distbench.transforms.transform import Site
 from distbench.workload.assemble import parameter_shapes
+from distbench.workload.degrees import check_degrees
 from distbench.workload.dtypes import dtype_changes
+from distbench.workload.split import find_split
 from distbench.workload.tasks import task_type
 from distbench.workload.workload import Workload
 
@@ -72,6 +74,7 @@ def _prepare(config: Config, ranks: Ranks, stands_for: torch.device | None) -> W
     module = skeleton.module
     config = replace(config, model=with_known_quirks(config.model, module))
     layout = find_layout(module, config.model)
+    check_degrees(config, blueprint.kind, module, strategy.mesh, precision)
     adapted, adapter_notes = trainable.apply_to_draft(skeleton, layout.blocks, config)
     if adapted:  # blocks that were alike may now differ in what they train
         layout = replace(layout, pattern=layout.pattern and find_layout(module, config.model).pattern)
@@ -81,13 +84,14 @@ def _prepare(config: Config, ranks: Ranks, stands_for: torch.device | None) -> W
     batches = find_batches(config, blueprint.kind, module, mesh.dp_size, mesh.dp_rank, draft.simulated)
     config = with_true_length(config, batches.maker)
 
-    def spare() -> nn.Module:
+    def spare(depth: int | None) -> tuple[nn.Module, list[str]]:
         # On the CPU, like the batch that probes it: a buffer on another device would fail the probe.
         shallow = build_skeleton(blueprint, config.seed, torch.device("cpu"), to_fill=False).module
-        keep_first_layers(shallow, layout, 1)
-        return shallow
+        return shallow, (keep_first_layers(shallow, layout, depth) if depth else layout).blocks
 
-    recipe = find_recipe(config, precision, module, spare, layout, batches, strategy)
+    of_each_kind = partial(spare, layout.pattern and layout.pattern.span)
+    split = find_split(config, module, layout.blocks, of_each_kind, batches, mesh)
+    recipe = find_recipe(config, precision, module, lambda: spare(1)[0], layout, batches, strategy)
     if "end_units" in recipe.levers:
         layout = with_units(module, layout, untied(module, [recipe.embedding, recipe.head]))
     scalars = [name for name, parameter in module.named_parameters() if parameter.dim() == 0]
@@ -108,11 +112,12 @@ def _prepare(config: Config, ranks: Ranks, stands_for: torch.device | None) -> W
     )
     notes += [*adapter_notes, *(note for transform in transforms for note in transform.notes)]
     notes += [*(layout.notes if strategy.shards else ()), *skeleton.notes, *batches.notes, *recipe.notes]
+    notes += split.notes
     shapes = parameter_shapes(module)
     workload = Workload(
         config, precision, strategy, transforms, recipe, blueprint, layout, batches, facts, notes, shapes
     )
-    return task_type(config).prepare(workload, module)
+    return task_type(config).prepare(replace(workload, split=split), module)
 
 
 def pin_revision(config: Config, ranks: Ranks) -> Config:

@@ -1,7 +1,7 @@
 """All that is decided about a run before any weight exists."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from distbench.config.schema import Config
 from distbench.data.batches import Batch, Batches, Labelling
 from distbench.models.layout import Layout
 from distbench.models.weights import Blueprint
+from distbench.parallel.split import Split
 from distbench.parallel.strategy import Strategy
 from distbench.recipe.levers import Recipe
 from distbench.results.record import DataFacts, ModelFacts
@@ -31,6 +32,7 @@ class Workload:
     facts: ModelFacts
     notes: list[str]
     parameter_shapes: dict[tuple[str, ...], tuple[int, ...]]  # whole, by all the names that each has
+    split: Split = field(default_factory=Split)
     loss_scale: float = 2.0**16  # that training in fp16 starts from
     labelling: Labelling | None = None  # set from the live model, where the number of labels may vary
     generation_config: Any = None  # transformers' own, for task=generate

@@ -56,15 +56,15 @@ def test_it_passes_and_says_what_was_checked(pair, keys):
     assert [row["step/eager_grad_norm"] for row in history(result)] == norms
 
 
-def each_shard_alone(weights, most, mesh):
+def each_shard_alone(weights, most, mesh, _copies):
     return clipping.clip_gradients(weights, most, Mesh({}, mesh.ranks))
 
 
-def without_some_weights(weights, most, mesh):
+def without_some_weights(weights, most, mesh, _copies):
     return clipping.clip_gradients([weight for weight in weights if weight.shape != (64, 176)], most, mesh)
 
 
-def not_applied(weights, most, mesh):
+def not_applied(weights, most, mesh, _copies):
     return clipping.clip_gradients(weights, 1e9, mesh)
 
 

@@ -36,7 +36,11 @@ def test_ranks_that_differ_only_along_another_axis_take_the_same_batch():
     meshes = [Mesh({REPLICATE: 2, SHARD: 32, "tp": 8}, one_of_512(rank)) for rank in range(512)]
     assert [(mesh.dp_rank, mesh.dp_size) for mesh in meshes] == [(rank // 8, 64) for rank in range(512)]
     assert [meshes[300].coordinate(axis) for axis in (REPLICATE, SHARD, "tp", "absent")] == [1, 5, 4, 0]
-    assert [meshes[0].stride(axis) for axis in (REPLICATE, SHARD, "tp")] == [256, 8, 1]
+    assert [meshes[300].members(axis)[:2] for axis in (REPLICATE, SHARD, "tp")] == [
+        [44, 300],
+        [260, 268],
+        [296, 297],
+    ]
 
 
 def test_each_registered_strategy_has_its_key():

@@ -1,5 +1,6 @@
 """One inference step: a forward pass with no labels and no gradients."""
 
+from collections.abc import Container
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from distbench.data.batches import Batch
 from distbench.data.examples import EXAMPLE_IDS
-from distbench.parallel.strategy import local_bytes
+from distbench.parallel.strategy import local
 from distbench.workload.tasks.task import Mark, Observer, Task, unmarked
 from distbench.workload.workload import Workload
 
@@ -19,7 +20,7 @@ class Inference(Task):
     def __init__(self, model: nn.Module, workload: Workload) -> None:
         super().__init__(model, workload)
         # Now, since FSDP keeps the root's parameters whole after a forward pass.
-        self._parameter_bytes = local_bytes(model.parameters())
+        self._parameter_bytes = {name: local(p).nbytes for name, p in model.named_parameters()}
 
     def step(self, batches: list[Batch], mark: Mark = unmarked) -> None:
         with mark("forward"):
@@ -37,5 +38,7 @@ class Inference(Task):
         with torch.no_grad(), context or self.workload.precision.autocast(self.workload.device):
             return self.model(**batch)
 
-    def state_bytes(self) -> dict[str, int]:
-        return {"parameters": self._parameter_bytes}
+    def state_bytes(self, without: Container[str] = ()) -> dict[str, int]:
+        return {
+            "parameters": sum(size for name, size in self._parameter_bytes.items() if name not in without)
+        }

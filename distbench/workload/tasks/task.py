@@ -2,9 +2,10 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from distbench.config.schema import Config
 from distbench.data.batches import Batch, Labelling
 from distbench.data.examples import EXAMPLE_IDS
+from distbench.models.cuts import cuts_of
+from distbench.parallel.gradients import counted_elsewhere
 from distbench.workload.workload import Workload
 
 Mark = Callable[[str], AbstractContextManager[Any]]  # labels a part of a step for the profiler
@@ -60,6 +63,13 @@ class Task(ABC):
 
     def __init__(self, model: nn.Module, workload: Workload) -> None:
         self.model, self.workload = model, workload
+        self.cuts = cuts_of(model)
+
+    @cached_property
+    def copied(self) -> set[str]:
+        """The parameters that another rank counts in a sum over the whole model."""
+        strategy = self.workload.strategy
+        return counted_elsewhere(strategy.parameters(self.model), self.cuts, strategy.mesh)
 
     @classmethod
     def prepare(cls, workload: Workload, module: nn.Module) -> Workload:
@@ -94,8 +104,8 @@ class Task(ABC):
         """Runs a step that moves no weight, and returns what the observer kept of its outputs."""
 
     @abstractmethod
-    def state_bytes(self) -> dict[str, int]:
-        """This rank's share of what lasts from step to step, by kind."""
+    def state_bytes(self, without: Container[str] = ()) -> dict[str, int]:
+        """This rank's share of what lasts from step to step, by kind. It leaves those parameters out."""
 
     def work(self, batches: list[Batch], length: int) -> Work:
         """Counts the step that has just run on these batches."""

@@ -1,5 +1,6 @@
 """One training step: forward, the real loss, backward and the optimizer."""
 
+from collections.abc import Container
 from contextlib import nullcontext
 from typing import Any
 
@@ -11,6 +12,8 @@ from distbench.data.labels import weigh
 from distbench.errors import BadInput
 from distbench.models.blueprint import loss_of
 from distbench.parallel.clipping import clip_gradients
+from distbench.parallel.gradients import complete_gradients
+from distbench.parallel.mesh import TENSOR
 from distbench.parallel.strategy import local_bytes
 from distbench.workload.tasks.task import Mark, Observer, Task, unmarked
 from distbench.workload.workload import Workload
@@ -33,7 +36,13 @@ class Training(Task):
         ]
         kind = torch.optim.AdamW if config.optimizer == "adamw" else torch.optim.SGD
         fused = "fused_optimizer" in workload.recipe.levers or None  # False would also forbid foreach
-        self.optimizer = kind(self.weights.values(), lr=config.learning_rate, fused=fused)
+        # One kernel cannot take shards of two meshes.
+        lines = strategy.shard_lines(model)
+        groups = [
+            {"params": [weight for name, weight in self.weights.items() if lines[name] == line]}
+            for line in dict.fromkeys(map(lines.__getitem__, self.weights))
+        ]
+        self.optimizer = kind(groups, lr=config.learning_rate, fused=fused)
         scaled = workload.precision.scales_loss
         self.scaler = strategy.grad_scaler(workload.device.type, workload.loss_scale, enabled=scaled)
         self._unscaled = False
@@ -53,8 +62,9 @@ class Training(Task):
 
     def backward(self, batches: list[Batch], mark: Mark = unmarked) -> Tensor:
         losses, shares, strategy = [], None, self.workload.strategy
+        tensor_ranks = strategy.mesh.size(TENSOR)
         if self.workload.labelling:
-            batches, shares = weigh(batches, self.workload.labelling, strategy.mesh.dp_size)
+            batches, shares = weigh(batches, self.workload.labelling, strategy.ranks.world_size)
         for index, batch in enumerate(batches, start=1):
             sync = strategy.settings.sync_micro_steps or index == len(batches)
             with nullcontext() if sync else strategy.no_sync(self.model):
@@ -62,7 +72,10 @@ class Training(Task):
                     loss = loss_of(self.model(**batch))
                     loss = loss / len(batches) if shares is None else loss * shares[index - 1]
                 with mark("backward"):
-                    self.scaler.scale(loss).backward()
+                    # Tensor ranks all have the whole loss, and their gradients add up.
+                    self.scaler.scale(loss / tensor_ranks if tensor_ranks > 1 else loss).backward()
+                    if index == len(batches):
+                        complete_gradients(self.weights, self.cuts, strategy.mesh)
             losses.append(loss.detach())
         for parameter, master in self._copies:
             master.grad = None if parameter.grad is None else parameter.grad.float()
@@ -78,7 +91,9 @@ class Training(Task):
     def update(self) -> None:
         if most := self.workload.config.max_grad_norm:
             self.unscale()
-            self.grad_norm = clip_gradients(self.weights.values(), most, self.workload.strategy.mesh)
+            counted = [weight for name, weight in self.weights.items() if name not in self.copied]
+            copies = [weight for name, weight in self.weights.items() if name in self.copied]
+            self.grad_norm = clip_gradients(counted, most, self.workload.strategy.mesh, copies)
         self._unscaled = False
         self.scaler.step(self.optimizer)
         self.scaler.update()
@@ -104,12 +119,14 @@ class Training(Task):
     def loss_scale(self) -> float:
         return self.scaler.get_scale()
 
-    def state_bytes(self) -> dict[str, int]:
+    def state_bytes(self, without: Container[str] = ()) -> dict[str, int]:
         """Gradients are freed between steps, so they count as the weights they match."""
-        state = [value for entry in self.optimizer.state.values() for value in entry.values()]
+        parameters = self.workload.strategy.parameters(self.model)
+        weights = [weight for name, weight in self.weights.items() if name not in without]
+        state = [value for weight in weights for value in self.optimizer.state.get(weight, {}).values()]
         moments = [value for value in state if torch.is_tensor(value) and value.dim()]
         return {
-            "parameters": local_bytes(self.model.parameters()),
-            "gradients": local_bytes(self.weights.values()),
+            "parameters": local_bytes(p for name, p in parameters.items() if name not in without),
+            "gradients": local_bytes(weights),
             "optimizer": local_bytes([*moments, *(master for _, master in self._copies)]),
         }
