@@ -18,6 +18,12 @@ config:
   num_experts_per_tok: 4
   sliding_window: 128
   max_position_embeddings: 131072
+tensor_plan: # that of transformers leaves its attention whole
+  model.layers.*.self_attn.q_proj: colwise
+  model.layers.*.self_attn.k_proj: colwise
+  model.layers.*.self_attn.v_proj: colwise
+  model.layers.*.self_attn.sinks: colwise
+  model.layers.*.self_attn.o_proj: rowwise
 tiny:
   batch_size: 2
   seq_len: 32

@@ -13,7 +13,7 @@ from torch import nn
 
 from distbench.models.cuts import own_cuts
 from distbench.parallel.mesh import TENSOR
-from distbench.parallel.tensor import splits_sequence
+from distbench.parallel.tensor import hidden_input, splits_sequence
 from distbench.runtime.nested import tensors_in
 
 
@@ -35,7 +35,7 @@ class Repeats:
         cut = (name for name, cuts in own_cuts(part).items() if any(each.axis == TENSOR for each in cuts))
         self._mark([part._parameters[name] for name in cut], True)
         if splits_sequence(part):
-            self._mark(args[0] if args else kwargs["hidden_states"], True)
+            self._mark(hidden_input(args, kwargs), True)
 
     def see(self, inputs: Any, output: Any) -> bool:
         """Whether all tensor ranks run this operator on the same values."""

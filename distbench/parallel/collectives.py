@@ -19,16 +19,18 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 def _gathered(own: Tensor, line: Line) -> Tensor:
+    if line.group is None:
+        return torch.cat([own] * line.size)
     whole = own.new_empty(line.size * own.shape[0], *own.shape[1:])
-    if line.group is not None:
-        _all_gather(whole, own.contiguous(), group=line.group)
+    _all_gather(whole, own.contiguous(), group=line.group)
     return whole
 
 
 def _scattered(whole: Tensor, line: Line) -> Tensor:
+    if line.group is None:
+        return whole.chunk(line.size)[0].clone()
     own = whole.new_empty(whole.shape[0] // line.size, *whole.shape[1:])
-    if line.group is not None:
-        _reduce_scatter(own, whole.contiguous(), group=line.group)
+    _reduce_scatter(own, whole.contiguous(), group=line.group)
     return own
 
 

@@ -81,7 +81,7 @@ def _stand_in_front_of_attention() -> None:
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS as registry
 
     look_up = registry.get_interface
-    registry.get_interface = lambda *args, **kwargs: partial(_attend, look_up(*args, **kwargs))  # type: ignore[method-assign]
+    registry.get_interface = lambda *args, **kwargs: partial(_attend, look_up(*args, **kwargs))
 
 
 class _WithOwnHeads:

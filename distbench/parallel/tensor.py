@@ -34,7 +34,7 @@ Change = Callable[[Tensor], Tensor]
 
 
 class NotTokenwise(Exception):
-    """The blocks' hidden states are not rows of tokens that the degree divides."""
+    """The model does something with its hidden states that needs all their tokens."""
 
 
 def apply(module: nn.Module, plan: Plan, line: Line, blocks: list[str]) -> None:
@@ -44,7 +44,7 @@ def apply(module: nn.Module, plan: Plan, line: Line, blocks: list[str]) -> None:
     scatters: set[str] = set()
     regions: dict[str, bool] = {}
     for stack in _stacks(blocks, layers):
-        _share_tokens(*(module.get_submodule(stack[end]) for end in (0, -1)), line)
+        _share_tokens(module.get_submodule(stack[0]), module.get_submodule(stack[-1]), line)
         for block in stack:
             regions |= _find_regions(module, block, layers, scatters)
     for path, style in plan.items():
@@ -56,6 +56,10 @@ def apply(module: nn.Module, plan: Plan, line: Line, blocks: list[str]) -> None:
     for path, keeps_own in regions.items():
         leave = partial(own_piece, line=line, dim=_TOKENS) if keeps_own else None
         _wrap(module.get_submodule(path), partial(gather, line=line, dim=_TOKENS), leave)
+
+
+def hidden_input(args: Any, kwargs: dict[str, Any]) -> Tensor:
+    return args[0] if args else kwargs["hidden_states"]
 
 
 def splits_sequence(block: nn.Module) -> bool:

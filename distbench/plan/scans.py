@@ -85,7 +85,7 @@ def _folded(scan: Any, signature: inspect.Signature, ledger: Ledger, costs: Cost
 
 
 def _measure(scan: Any, arguments: Any, sequences: tuple[int, int], length: int) -> Cost:
-    ledger = Ledger(gloo_buffers=False)
+    ledger = Ledger()
 
     def shortened(tensor: Tensor) -> Tensor:
         shape = (sequences[0], length, *tensor.shape[2:]) if tensor.shape[:2] == sequences else tensor.shape

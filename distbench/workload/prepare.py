@@ -89,7 +89,7 @@ def _prepare(config: Config, ranks: Ranks, stands_for: torch.device | None) -> W
         shallow = build_skeleton(blueprint, config.seed, torch.device("cpu"), to_fill=False).module
         return shallow, (keep_first_layers(shallow, layout, depth) if depth else layout).blocks
 
-    of_each_kind = partial(spare, layout.pattern and layout.pattern.span)
+    of_each_kind = partial(spare, max(2, layout.pattern.span) if layout.pattern else None)
     split = find_split(config, module, layout.blocks, of_each_kind, batches, mesh)
     recipe = find_recipe(config, precision, module, lambda: spare(1)[0], layout, batches, strategy)
     if "end_units" in recipe.levers:

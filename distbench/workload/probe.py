@@ -15,6 +15,7 @@ from distbench.models.weights import Skeleton, filler
 from distbench.parallel import context
 from distbench.parallel.mesh import Mesh
 from distbench.parallel.split import Split
+from distbench.parallel.tensor import NotTokenwise, hidden_input, splits_sequence
 from distbench.runtime.nested import tensors_in
 from distbench.runtime.weightless import Weightless
 from distbench.transforms.split_loss import split_loss
@@ -36,6 +37,8 @@ class Probe:
         whole = {name: (p.shape, p.dtype) for name, p in module.named_parameters(remove_duplicate=False)}
         split_model(module, blocks, split, self.mesh, connected=False)
         split_loss(module, split, self.mesh, connected=False)
+        if split.sequence:
+            _forbid_work_between(module, blocks)
 
         def weightless(name: str) -> Tensor:
             with mode.fake:
@@ -50,9 +53,32 @@ class Probe:
                 module(**self.batch)
         except BadInput:
             raise
+        except NotTokenwise as error:
+            return str(error)
         except Exception as error:  # any model's code may raise anything
-            return f"{type(error).__name__}: {first_line(error, 160)}"
+            return f"run without weights, it raised {type(error).__name__}: {first_line(error, 160)}"
         return None
+
+
+def _forbid_work_between(module: nn.Module, blocks: list[str]) -> None:
+    """What a model does between two blocks, such as adding an image's features, may go by position."""
+    left: list[tuple[Tensor, int]] = []
+
+    def leave(_: nn.Module, _inputs: Any, output: Any) -> None:
+        hidden = next(tensors_in(output))
+        left[:] = [(hidden, hidden._version)]
+
+    def enter(_: nn.Module, args: Any, kwargs: Any) -> None:
+        hidden = hidden_input(args, kwargs)
+        if left and (hidden is not left[0][0] or hidden._version != left[0][1]):
+            raise NotTokenwise("it changes the hidden states between two blocks")
+
+    sharing = {path.rpartition(".")[0] for path in blocks if splits_sequence(module.get_submodule(path))}
+    for path in (path for path in blocks if path.rpartition(".")[0] in sharing):
+        block = module.get_submodule(path)
+        block.register_forward_hook(leave)
+        if not splits_sequence(block):
+            block.register_forward_pre_hook(enter, with_kwargs=True)
 
 
 class AlongTheRow(Weightless):

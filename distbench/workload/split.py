@@ -130,7 +130,7 @@ def _probe_context(split: Split, spare: Spare, batches: Batches, mesh: Mesh) -> 
     mode = AlongTheRow()
     failure = Probe(spare, batch, mesh).failure(replace(split, axes=(CONTEXT,), sequence=False), mode)
     if mode.found or failure:
-        return mode.found or f"split and run without weights, it raised {failure}"
+        return mode.found or failure
     return None if mode.attended else "its attention does not go through transformers' attention interface"
 
 
@@ -139,7 +139,7 @@ def _probed(split: Split, config: Config, probe: Probe) -> Split:
     if (failure := probe.failure(split)) is None:
         return split
     if split.sequence:
-        note = f"sequence parallelism is off: with it, and run without weights, the model raised {failure}"
+        note = f"sequence parallelism is off, since the model does not bear it: {failure}"
         split = replace(split, sequence=False, notes=(*split.notes, note))
         if (failure := probe.failure(split)) is None:
             return split
