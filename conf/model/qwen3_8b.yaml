@@ -5,6 +5,7 @@ kind: causal_lm
 wrap: [Qwen3DecoderLayer]
 batch_size: 1
 seq_len: 4096
+max_seq_len: 131072 # which its makers reach with YaRN
 config:
   vocab_size: 151936
   hidden_size: 4096

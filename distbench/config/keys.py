@@ -103,6 +103,7 @@ KEYS = {
     "allow_unused_keys": Key(Role.BOOKKEEPING, older=False),
     "diagnose": Key(Role.BOOKKEEPING, older=False),
     "model.room_for_image": Key(Role.BOOKKEEPING, older=False),  # a result has the seq_len that it led to
+    "model.max_seq_len": Key(Role.BOOKKEEPING, older=None),  # it only allows a seq_len
     "wandb": Key(Role.BOOKKEEPING),
     "repeats": Key(Role.BOOKKEEPING),
     "wandb.project": Key(Role.TEXT),

@@ -66,6 +66,7 @@ class ModelConfig(Schema):
     eager_methods: list[str] = field(default_factory=list)  # Class.method names that dynamo must not trace
     eager_random: bool = False  # compiled code must draw the same random numbers as eager code
     min_seq_len: Count = 1
+    max_seq_len: Count | None = None  # for rotary positions that are published to reach beyond the config's
     fixed_length: bool = False  # the architecture takes no other seq_len than its own
     config: dict[str, Any] = field(default_factory=dict)
     room_for_image: bool = False  # seq_len is only a default, and grows if an image needs more

@@ -78,7 +78,14 @@ def find_kind(config: Config, kind: str, module: nn.Module) -> Kind:
     if kind == "image_classification":
         return vision.find_classification(config, module)
     _check_length(config, kind, module)
-    return vision.find_description(config, module) if kind == "image_text_to_text" else _KINDS[kind]
+    found = vision.find_description(config, module) if kind == "image_text_to_text" else _KINDS[kind]
+    if config.model.max_seq_len and config.seq_len > (limit := position_limit(module) or math.inf):
+        note = (
+            f"seq_len is beyond the {limit:,} positions of the model's config, as model.max_seq_len allows; "
+            "the positions are not rescaled, which bears on the loss alone"
+        )
+        return replace(found, notes=(*found.notes, note))
+    return found
 
 
 def kind_for_data(config: Config, kind: str | None) -> str | None:
@@ -115,7 +122,7 @@ def _check_length(config: Config, kind: str | None, module: nn.Module) -> None:
     if kind == "audio_classification":
         if config.seq_len != _audio_frames(module.config):
             raise BadInput(f"{asked}: {model} takes exactly {_audio_frames(module.config)} audio frames")
-    elif (limit := position_limit(module)) and config.seq_len > limit:
+    elif (limit := config.model.max_seq_len or position_limit(module)) and config.seq_len > limit:
         raise BadInput(f"{asked} is beyond the {limit} positions of {model}")
     axes = getattr(module.config, "axial_pos_shape", None)
     if axes and config.trains and config.seq_len != math.prod(axes):
