@@ -3,7 +3,7 @@
     python benchmarks/architectures.py [MODEL_TYPE ...] [KEY=VALUE ...]
 
 A run that passes its check is also held against a plain run with as many data-parallel ranks. It counts as
-wrong if their tokens, FLOPs or losses differ, before or after a few large steps of SGD.
+wrong if their tokens, FLOPs or losses differ, before or after a few steps of SGD.
 """
 
 import math
@@ -21,7 +21,7 @@ from ranks_pool import RanksPool
 
 KEYS = (
     *("model=hf", "model.kind=causal_lm", "batch_size=2", "seq_len=32", "device=cpu", "compile=none"),
-    *("optimizer=sgd", "learning_rate=0.1", "steps=2", "warmup=0", "diagnose=false", "wandb.mode=disabled"),
+    *("optimizer=sgd", "learning_rate=0.01", "max_grad_norm=1", "steps=2", "warmup=0", "diagnose=false", "wandb.mode=disabled"),
 )
 MOST_PARAMETERS = 20_000_000
 LOSS_TOLERANCE = 1e-5

@@ -13,7 +13,7 @@ from torch import nn
 
 from distbench.models.cuts import own_cuts
 from distbench.parallel.mesh import TENSOR
-from distbench.parallel.tensor import hidden_input, splits_sequence
+from distbench.parallel.tensor import hidden_input, keeps_own_tokens, splits_sequence
 from distbench.runtime.nested import tensors_in
 
 
@@ -29,6 +29,8 @@ class Repeats:
             for part in self._model.modules():
                 if own_cuts(part) or splits_sequence(part):
                     stack.enter_context(part.register_forward_pre_hook(self._enter, with_kwargs=True))
+                if keeps_own_tokens(part):
+                    stack.enter_context(part.register_forward_hook(self._leave))
             yield
 
     def _enter(self, part: nn.Module, args: Any, kwargs: Any) -> None:
@@ -36,6 +38,9 @@ class Repeats:
         self._mark([part._parameters[name] for name in cut], True)
         if splits_sequence(part):
             self._mark(hidden_input(args, kwargs), True)
+
+    def _leave(self, _: nn.Module, _inputs: Any, output: Any) -> None:
+        self._mark(next(tensors_in(output)), True)
 
     def see(self, inputs: Any, output: Any) -> bool:
         """Whether all tensor ranks run this operator on the same values."""

@@ -5,7 +5,6 @@ from functools import wraps
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distbench.models.cuts import Cut, add_cut, own_cuts
@@ -23,7 +22,7 @@ def planned_experts(module: nn.Module) -> dict[str, list[str]]:
     patterns = [plan_pattern(pattern) for pattern, style in plan.items() if style == _STACKED]
     found = {}
     for path in routed_experts(module):
-        names = [name for name, _ in module.get_submodule(path).named_parameters(recurse=False)]
+        names = [name for name, _ in module.get_submodule(path).named_parameters()]
         if stacked := [name for name in names if any(each.fullmatch(f"{path}.{name}") for each in patterns)]:
             found[path] = stacked
     return found
@@ -32,14 +31,15 @@ def planned_experts(module: nn.Module) -> dict[str, list[str]]:
 def apply(module: nn.Module, line: Line) -> None:
     for path, names in planned_experts(module).items():
         experts: Any = module.get_submodule(path)
-        for name in names:
-            add_cut(experts, name, Cut(EXPERT, 0, experts.num_experts, line.size, line.index))
-        experts.forward = _dispatching(experts.forward, experts.num_experts, line)
+        cut = Cut(EXPERT, 0, experts.num_experts, line.size, line.index)
+        for owner, _, attribute in (name.rpartition(".") for name in names):
+            add_cut(experts.get_submodule(owner), attribute, cut)
+        experts.forward = _dispatching(experts, line)
         experts.num_experts //= line.size
 
 
-def _dispatching(run_own: Callable[..., Tensor], count: int, line: Line) -> Callable[..., Tensor]:
-    own_count = count // line.size
+def _dispatching(experts: Any, line: Line) -> Callable[..., Tensor]:
+    run_own, count, own_count = experts.forward, experts.num_experts, experts.num_experts // line.size
 
     @wraps(run_own)
     def forward(*args: Tensor, **kwargs: Tensor) -> Tensor:
@@ -55,12 +55,12 @@ def _dispatching(run_own: Callable[..., Tensor], count: int, line: Line) -> Call
         rows = tokens.shape[0]
         own = torch.arange(count, device=hidden.device) % own_count
         own = own.repeat_interleave(from_ranks, output_size=rows).unsqueeze(-1)
-        if not torch.compiler.is_compiling() and not rows:  # transformers' eager code takes no empty batch
-            tokens, own = F.pad(tokens, (0, 0, 0, 1)), F.pad(own, (0, 0, 0, 1))
-            answers = run_own(tokens, own, torch.ones_like(own, dtype=hidden.dtype))[:0]
+        if not torch.compiler.is_compiling() and not rows:
+            # transformers' eager code takes no empty batch. FSDP still needs a gradient of each weight.
+            answers = tokens + sum(weight[:0].sum() for weight in experts.parameters())
         else:
             answers = run_own(tokens, own, torch.ones_like(own, dtype=hidden.dtype))
-        answers = exchange(answers, line, receiving, sending)
+        answers = exchange(answers.to(tokens.dtype), line, receiving, sending)
         answers = torch.empty_like(answers).index_copy_(0, order, answers).unflatten(0, (-1, top_k))
         return (answers * weights.unsqueeze(-1)).sum(1).to(hidden.dtype)
 

@@ -29,7 +29,7 @@ from distbench.parallel.tensor_plan import (
 )
 
 _TOKENS = -2  # the dimension of the tokens, also where a mixture has flattened the rows
-_SPLITS_SEQUENCE = "_distbench_splits_sequence"
+_SPLITS_SEQUENCE, _KEEPS_OWN = "_distbench_splits_sequence", "_distbench_keeps_own"
 Change = Callable[[Tensor], Tensor]
 
 
@@ -56,6 +56,7 @@ def apply(module: nn.Module, plan: Plan, line: Line, blocks: list[str]) -> None:
     for path, keeps_own in regions.items():
         leave = partial(own_piece, line=line, dim=_TOKENS) if keeps_own else None
         _wrap(module.get_submodule(path), partial(gather, line=line, dim=_TOKENS), leave)
+        vars(module.get_submodule(path))[_KEEPS_OWN] = keeps_own
 
 
 def hidden_input(args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -65,6 +66,11 @@ def hidden_input(args: Any, kwargs: dict[str, Any]) -> Tensor:
 def splits_sequence(block: nn.Module) -> bool:
     """Whether the tokens are shared out on the way into this block."""
     return _SPLITS_SEQUENCE in vars(block)
+
+
+def keeps_own_tokens(part: nn.Module) -> bool:
+    """Whether this module works on all tokens, and then drops those of the other ranks."""
+    return vars(part).get(_KEEPS_OWN, False)
 
 
 def _mark_cuts(module: nn.Module, plan: Plan, line: Line) -> None:
