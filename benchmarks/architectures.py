@@ -17,14 +17,23 @@ from typing import Any
 
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 
-from ranks_pool import RanksPool
+from ranks_pool import RanksPool, without_memory_probe
 
 KEYS = (
     *("model=hf", "model.kind=causal_lm", "batch_size=2", "seq_len=32", "device=cpu", "compile=none"),
-    *("optimizer=sgd", "learning_rate=0.01", "max_grad_norm=1", "steps=2", "warmup=0", "diagnose=false", "wandb.mode=disabled"),
+    *(
+        "optimizer=sgd",
+        "learning_rate=0.01",
+        "max_grad_norm=1",
+        "steps=2",
+        "warmup=0",
+        "diagnose=false",
+        "wandb.mode=disabled",
+    ),
 )
 MOST_PARAMETERS = 20_000_000
 LOSS_TOLERANCE = 1e-5
+_GAVE_UP = ("sequence parallelism is off", "each tensor rank takes")
 OUTCOMES = ("passed", "refused", "failed", "wrong")
 
 
@@ -42,7 +51,10 @@ def run(ranks: Any, keys: Sequence[str]) -> Any:
         return str(refusal)
     except Exception as error:
         return error.__class__.__name__, first_line(error)
-    return run_here(keys, ranks) if parameters <= MOST_PARAMETERS else ("too large", f"{parameters:,}")
+    if parameters > MOST_PARAMETERS:
+        return "too large", f"{parameters:,} parameters"
+    with without_memory_probe():
+        return run_here(keys, ranks)
 
 
 def outcome_of(pool: RanksPool, keys: Sequence[str]) -> tuple[str, str, Any]:
@@ -54,7 +66,7 @@ def outcome_of(pool: RanksPool, keys: Sequence[str]) -> tuple[str, str, Any]:
         return "refused", result, None
     if isinstance(result, tuple):
         return "failed", ": ".join(result), None
-    if result.status != "pass":
+    if result.status != ("unchecked" if "accuracy=false" in keys else "pass"):
         worst = result.accuracy and result.accuracy.worst
         cause = result.error.message if result.error else worst.tensor if worst else result.accuracy.notes
         return "failed", f"{result.status}: {cause}", None
@@ -62,8 +74,13 @@ def outcome_of(pool: RanksPool, keys: Sequence[str]) -> tuple[str, str, Any]:
 
 
 def differences(split: Any, plain: Any) -> list[str]:
-    counts = {key: [getattr(each.eager, key) for each in (split, plain)] for key in ("tokens_per_step", "flops_per_step")}
-    losses = {key: [getattr(each.quality, key) for each in (split, plain)] for key in ("first_loss", "last_loss")}
+    counts = {
+        key: [getattr(each.eager, key) for each in (split, plain)]
+        for key in ("tokens_per_step", "flops_per_step")
+    }
+    losses = {
+        key: [getattr(each.quality, key) for each in (split, plain)] for key in ("first_loss", "last_loss")
+    }
     return [
         *(f"{key} {pair}" for key, pair in counts.items() if pair[0] != pair[1]),
         *(f"{key} {pair}" for key, pair in losses.items() if not math.isclose(*pair, rel_tol=LOSS_TOLERANCE)),
@@ -94,7 +111,7 @@ def main() -> None:
             keys = [*KEYS, f"model.hub={scratch}/{name}", *more]
             try:
                 tiny_config(name).save_pretrained(f"{scratch}/{name}")
-                _, cause, plain = outcome_of(single, keys)
+                _, cause, plain = outcome_of(single, [*keys, "accuracy=false"])
             except Exception as error:
                 cause, plain = repr(error), None
             if plain is None:
@@ -104,13 +121,13 @@ def main() -> None:
             for axis in axes:
                 outcome, cause, split = outcome_of(pair, [*keys, f"parallel.{axis}=2"])
                 if split:
-                    alike = outcome_of(pair, keys)[2] if axis == "expert" else plain
+                    alike = outcome_of(pair, [*keys, "accuracy=false"])[2] if axis == "expert" else plain
                     if found := differences(split, alike) if alike else ["the plain run on 2 ranks fails"]:
                         outcome, cause = "wrong", "; ".join(found)
                     elif axis == "tensor":
                         counts[axis, "sequence"] += split.sharding.sequence_parallel
                         counts[axis, "loss"] += split.sharding.loss_parallel
-                        cause = "; ".join(note for note in split.notes if note not in plain.notes and "rank" in note or "sequence p" in note)
+                        cause = "; ".join(note for note in split.notes if note.startswith(_GAVE_UP))
                 counts[axis, outcome] += 1
                 print(f"{name:28} {axis:8} {outcome:8} {cause}", flush=True)
     print(f"\ntransformers {transformers.__version__}\n{'':8}", *(f"{each:>8}" for each in OUTCOMES))

@@ -42,6 +42,13 @@ CASES = [
     "4 model=llama seq_len=128 parallel=hsdp precision=bf16",
     f"4 model=llama {_DEEP} batch_size=8 seq_len=256 checkpointing=selective recipe=tuned",
     "4 model=t5 size=tiny batch_size=8 seq_len=128 model.wrap=root",
+    "2 model=llama batch_size=2 seq_len=256 parallel.tensor=2",
+    "4 model=t5 batch_size=2 seq_len=128 parallel.tensor=2 checkpointing=full recipe=tuned",
+    "2 model=llama batch_size=2 seq_len=512 parallel.context=2",
+    f"4 model=llama {_DEEP} batch_size=8 seq_len=512 parallel.context=4 checkpointing=full",
+    f"2 model=mixtral {_DEEP} batch_size=8 seq_len=128 parallel.expert=2",
+    f"4 model=mixtral {_DEEP} batch_size=8 seq_len=128 parallel.expert=4 routing=balanced",
+    f"8 model=mixtral {_DEEP} seq_len=1024 parallel.tensor=2 parallel.context=2 parallel.expert=2",
 ]
 
 
@@ -58,9 +65,10 @@ def main(cases: list[str]) -> None:
         measured = result.eager.peak_memory_bytes
         error = plan.peak_memory_bytes / measured - 1
         errors.append(abs(error))
-        print(f"{error:+7.2%} of {measured / 2**20:8.1f} MiB  {case}", flush=True)
-    within = sum(error <= 0.05 for error in errors)
-    print(f"{within} of {len(errors)} within 5%; median error {median(errors):.2%}, worst {max(errors):.2%}")
+        other = " (other bytes are communicated)" * (plan.axis_bytes != result.sharding.axis_bytes)
+        print(f"{error:+7.2%} of {measured / 2**20:8.1f} MiB  {case}{other}", flush=True)
+    within = sum(error <= 0.02 for error in errors)
+    print(f"{within} of {len(errors)} within 2%; median error {median(errors):.2%}, worst {max(errors):.2%}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Tiny configs for the causal language models of transformers, made from their defaults by the keys' names."""
+"""Tiny configs for the causal language models of transformers, from their defaults by the keys' names."""
 
 import re
 from typing import Any
@@ -21,16 +21,31 @@ _SIZES = {
     r"num_kv_shared_layers|num_nextn_predict_layers|num_mtp_layers": 0,
     r"mamba_(d_head|head_dim)": 32,
 }
-_DEPTHS = ("num_hidden_layers", "num_layers", "n_layer", "n_layers", "decoder_layers", "encoder_layers", "depth")
+_DEPTHS = (
+    "num_hidden_layers",
+    "num_layers",
+    "n_layer",
+    "n_layers",
+    "decoder_layers",
+    "encoder_layers",
+    "depth",
+)
 # What the defaults leave unset, or what the rules above get wrong.
 _INDEXER = {"n_heads": 4, "kv_heads": 1, "head_dim": 16, "budget": 8, "compress_ratio": 2}
 _SETTINGS: dict[str, dict[str, Any]] = {
-    **dict.fromkeys(("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral"), {"head_dim": 16}),
-    "cohere_compass_text": {"rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}},
+    **{name: {"head_dim": 16} for name in ("hunyuan_v1_dense", "hunyuan_v1_moe", "ministral")},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
     "deepseek_v2": {"num_experts_per_tok": 2},
-    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1, "num_hidden_layers": 3},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 1, "n_output_layers": 1},
     "dots1": {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_shared_experts": 1},
-    "kolibri1_1": {"index_layers": [4], "index_pool_size": 16, "index_num_heads": 2, "index_num_sink_tokens": 2},
+    "kolibri1_1": {
+        "index_layers": [4],
+        "index_pool_size": 16,
+        "index_num_heads": 2,
+        "index_num_sink_tokens": 2,
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "qwen4_exp_text": {f"indexer_{key}": size for key, size in _INDEXER.items()},
     "zaya": {"num_experts_per_tok": 1},

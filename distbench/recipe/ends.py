@@ -20,7 +20,7 @@ class NoPlainHead(Exception):
     """The message says why the loss is not known to be the plain cross-entropy of a linear head."""
 
 
-def find_end(module: nn.Module, getter: str, kind: type[nn.Module]) -> str | None:
+def find_end(module: nn.Module, getter: str, kind: type[nn.Module], exactly: bool = True) -> str | None:
     """The path of what transformers' `get_input_embeddings` or `get_output_embeddings` returns."""
     try:
         end = getattr(module, getter)()
@@ -28,7 +28,8 @@ def find_end(module: nn.Module, getter: str, kind: type[nn.Module]) -> str | Non
         return None
     # A subclass may do more in its forward, and a module with two parents may be called twice.
     paths = [path for path, part in module.named_modules(remove_duplicate=False) if part is end]
-    return paths[0] if type(end) is kind and len(paths) == 1 else None
+    suits = type(end) is kind if exactly else isinstance(end, kind)
+    return paths[0] if suits and len(paths) == 1 else None
 
 
 def find_label_shift(spare: nn.Module, head_path: str, batch: Batch, as_returned: bool = False) -> bool:

@@ -80,7 +80,7 @@ def _probe_batch(config: Config, batches: Batches, pieces: int) -> Batch:
 def _with_loss(split: Split, config: Config, spare: Spare, batches: Batches) -> Split:
     """distbench takes the loss itself, if the model's own is the cross-entropy of the logits it returns."""
     module = spare()[0]
-    head = find_end(module, "get_output_embeddings", nn.Linear)
+    head = find_end(module, "get_output_embeddings", nn.Linear, exactly=False)
     try:
         if head is None or batches.custom:
             raise NoPlainHead("that takes a model.kind, and an nn.Linear from get_output_embeddings()")

@@ -48,6 +48,14 @@ def test_fine_tuning_on_packed_chats(gpus, keys):
     assert (result.status, result.attention_kernels) == ("pass", ["packed varlen"])
 
 
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@pytest.mark.parametrize("axis", ["tensor", "context", "expert"])
+def test_each_axis(gpus, axis):
+    keys = ("model=mixtral", "compile=inductor", "checkpointing=full", "recipe=tuned", "max_grad_norm=1")
+    result = gpus.benchmark(*keys, f"parallel.{axis}=2")
+    assert (result.status, result.sharding.axes[axis], result.compile.graph_breaks) == ("pass", 2, 0)
+
+
 def test_eager_against_eager_has_a_memory_ratio_of_one(gpus):
     assert gpus.benchmark(*WIDE, "compile=eager").compression_ratio == pytest.approx(1, abs=0.01)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hub_models import EXPERTS, checkpoint, hub
 from paths import CHECKOUT
-from ranks_pool import TINY, RanksPool, live, run_benchmark
+from ranks_pool import RanksPool, live, run_for_losses
 
 from distbench.accuracy import sketch
 from distbench.accuracy.shards import whole_weights
@@ -26,7 +26,7 @@ def plain():
     """An unsplit run on that many ranks."""
     with RanksPool(1) as one, RanksPool(2) as two, RanksPool(4) as four:
         pools = {1: one, 2: two, 4: four}
-        yield cache(lambda size, *keys: pools[size].benchmark(*keys, "compile=none", "accuracy=false"))
+        yield cache(lambda size, *keys: pools[size].train(*keys, "compile=none", "accuracy=false"))
 
 
 def assert_alike(split, whole):
@@ -51,7 +51,7 @@ def assert_alike(split, whole):
 )
 def test_two_axes_train_as_a_plain_run_does(quartet, plain, degrees, axes):
     keys = (*BALANCING, *QUICK, *SGD, "max_grad_norm=0.5", "grad_accum=2", "parallel.sync_micro_steps=false")
-    result = quartet.benchmark(*keys, *(f"parallel.{each}" for each in degrees.split()))
+    result = quartet.train(*keys, *(f"parallel.{each}" for each in degrees.split()))
     whole = plain(axes["dp_shard"], *keys)
     assert_alike(result, whole)
     assert result.sharding.axes == axes
@@ -63,7 +63,7 @@ def test_two_axes_train_as_a_plain_run_does(quartet, plain, degrees, axes):
 def test_three_axes_on_eight_ranks(plain):
     keys = (*BALANCING, *QUICK, *SGD, "max_grad_norm=0.5")
     with RanksPool(8) as octet:
-        result = octet.benchmark(*keys, "parallel.tensor=2", "parallel.context=2", "parallel.expert=2")
+        result = octet.train(*keys, "parallel.tensor=2", "parallel.context=2", "parallel.expert=2")
     assert_alike(result, plain(2, *keys))
     assert result.sharding.mesh == [2, 2, 2]
     assert set(result.sharding.axis_bytes) == {"dp_shard", "context", "tensor", "expert"}
@@ -76,7 +76,7 @@ def test_three_axes_on_eight_ranks(plain):
 def test_a_checkpointed_block_compiles_to_one_graph(quartet, plain, axis, dp_size, checkpointing):
     keys = ("model=qwen3_30b_a3b", *QUICK, "grad_accum=2")
     more = (f"parallel.{axis}=2", "compile=aot_eager", f"checkpointing={checkpointing}")
-    result = quartet.benchmark(*keys, *more)
+    result = quartet.train(*keys, *more)
     assert_alike(result, plain(dp_size, *keys))
     assert (result.compile.graphs, result.compile.graph_breaks) == (1, 0)
 
@@ -86,7 +86,7 @@ def test_each_axis_fine_tunes_under_hsdp(quartet, plain, tmp_path, axis, dp_size
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": axis == "tensor"}
     checkpoint(tmp_path, "mixtral", num_local_experts=4, **heads | EXPERTS)
     keys = hub(tmp_path, "model.pretrained=true", *QUICK, "lora.rank=4", "precision=bf16", "recipe=tuned")
-    result = quartet.benchmark(*keys, "parallel=hsdp", f"parallel.{axis}=2")
+    result = quartet.train(*keys, "parallel=hsdp", f"parallel.{axis}=2")
     whole = plain(dp_size, *keys, "tuned.shared_memory=false")
     assert (result.status, result.sharding.strategy, result.levers) == ("pass", "hsdp", whole.levers)
     assert result.sharding.axes == {"dp_replicate": 2, "dp_shard": dp_size // 2, axis: 2}
@@ -110,8 +110,11 @@ def test_splitting_changes_no_weight(quartet, single, tmp_path, pretrained, expe
 
 def past_thresholds(ranks, keys):
     """Gradients then take several buckets, and a sketch several chunks."""
-    with mock.patch.object(gradients, "BUCKET_ELEMENTS", 100), mock.patch.object(sketch, "CHUNK_ELEMENTS", 2**13):
-        return run_benchmark(ranks, [*TINY, *keys])
+    with (
+        mock.patch.object(gradients, "BUCKET_ELEMENTS", 100),
+        mock.patch.object(sketch, "CHUNK_ELEMENTS", 2**13),
+    ):
+        return run_for_losses(ranks, keys)
 
 
 @pytest.mark.parametrize("model", ["t5", "gpt2", "nanogpt", "gpt_oss_20b"])
@@ -125,11 +128,11 @@ def test_a_plan_from_yaml(quartet, plain, model):
 
 def test_a_plan_for_a_model_of_ones_own(quartet, plain):
     plan = "model.tensor_plan={blocks.*.up:colwise,blocks.*.down:rowwise}"
-    result = quartet.benchmark("model=toy", *QUICK, *SGD, plan, "parallel.tensor=4")
+    result = quartet.train("model=toy", *QUICK, *SGD, plan, "parallel.tensor=4")
     assert_alike(result, plain(1, "model=toy", *QUICK, *SGD))
     # A block has 32 x 128 weights twice and 128 biases that are cut, and all else stays whole.
     assert result.sharding.local_parameters == result.model.parameters - 2 * (2 * 4096 + 128) * 3 // 4
-    # Each block gathers and scatters, forward and backward. The stack's end gathers, and the rest is added up.
+    # Each block gathers and scatters, forward and backward. So does the stack's end, once.
     hidden, whole = 2 * 16 * 32 * 4, 4 * (2 * 1056 + 2 * 32)
     assert result.sharding.axis_bytes == {"tensor": (2 * 4 + 2) * hidden + whole}
 
@@ -144,7 +147,7 @@ def test_a_plan_for_a_model_of_ones_own(quartet, plain):
     ids=["windows and capped scores", "sinks", "packed"],
 )
 def test_context_over_more_ranks_than_key_heads(quartet, plain, keys):
-    assert_alike(quartet.benchmark(*keys, *QUICK, *SGD, "parallel.context=4"), plain(1, *keys, *QUICK, *SGD))
+    assert_alike(quartet.train(*keys, *QUICK, *SGD, "parallel.context=4"), plain(1, *keys, *QUICK, *SGD))
 
 
 @pytest.mark.parametrize(
@@ -153,14 +156,14 @@ def test_context_over_more_ranks_than_key_heads(quartet, plain, keys):
 )
 def test_inference_under_tensor_parallelism(quartet, plain, keys, strategy):
     keys = ("model=llama", "model.config.vocab_size=509", *keys, *QUICK, f"parallel={strategy}")
-    result, whole = quartet.benchmark(*keys, "parallel.tensor=2"), plain(2, *keys)
+    result, whole = quartet.train(*keys, "parallel.tensor=2"), plain(2, *keys)
     assert_alike(result, whole)
     assert result.accuracy.tokens_matching == (12 if strategy == "none" else None)
 
 
 def test_forced_balance_is_even_and_labelled(quartet, plain):
     keys = ("model=mixtral", *QUICK, *SGD, "routing=balanced")
-    result = quartet.benchmark(*keys, "parallel.context=2", "parallel.expert=2")
+    result = quartet.train(*keys, "parallel.context=2", "parallel.expert=2")
     assert_alike(result, plain(2, *keys))
     load = result.expert_load
     assert (load.routing, load.busiest_expert, load.busiest_rank) == ("balanced", 1, 1)
@@ -174,18 +177,22 @@ def to_two_experts(ranks, keys):
         return args[0], torch.tensor([0, 1]).expand_as(args[1]).contiguous(), args[2]
 
     with mock.patch("distbench.transforms.routing._deal", deal):
-        return run_benchmark(ranks, [*TINY, *keys, "routing=balanced"])
+        return run_for_losses(ranks, [*keys, "routing=balanced"])
 
 
 def test_a_rank_whose_experts_get_no_token(quartet):
     keys = ["model=mixtral", *QUICK, "compile=aot_eager", "parallel.expert=4"]
     result = quartet.call(to_two_experts, keys)[0]
-    assert (result.status, result.expert_load.busiest_expert, result.expert_load.busiest_rank) == ("pass", 2, 2)
+    assert (result.status, result.expert_load.busiest_expert, result.expert_load.busiest_rank) == (
+        "pass",
+        2,
+        2,
+    )
 
 
 def test_fewer_experts_than_ranks_shard_evenly(quartet, plain):
     keys = ("model=mixtral", "model.config.num_local_experts=2", *QUICK, *SGD)
-    result = quartet.benchmark(*keys)
+    result = quartet.train(*keys)
     assert result.status == "pass"
     assert result.eager.flops_per_step == 2 * plain(2, *keys).eager.flops_per_step
     routers = 2 * 2 * 64  # whose two rows lie on two ranks

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from ranks_pool import TINY, run_benchmark
+from ranks_pool import run_for_losses
 
 from distbench.data.labels import targets_of
 from distbench.parallel import context, gradients, tensor
@@ -47,12 +47,16 @@ def head_norms_are_reduced_in_each_backward():
         apply_tensor(module, plan, line, blocks)
 
     norms = set()
-    skipped = mock.patch.object(gradients, "cut_by", lambda axis, cuts: set() if axis == EXPERT else cut_by(axis, cuts) | norms)
+    skipped = mock.patch.object(
+        gradients, "cut_by", lambda axis, cuts: set() if axis == EXPERT else cut_by(axis, cuts) | norms
+    )
     return [mock.patch.object(tensor, "apply", apply), skipped]
 
 
 def positions_start_again():
-    return [mock.patch.object(context, "_own_positions", lambda ids, line: ids[:, : ids.shape[1] // line.size])]
+    return [
+        mock.patch.object(context, "_own_positions", lambda ids, line: ids[:, : ids.shape[1] // line.size])
+    ]
 
 
 def labels_are_shifted_locally():
@@ -72,7 +76,7 @@ def with_fault(ranks, fault, keys):
     with ExitStack() as stack:
         for patch in fault():
             stack.enter_context(patch)
-        return run_benchmark(ranks, [*TINY, "compile=none", "diagnose=false", "steps=1", *keys.split()])
+        return run_for_losses(ranks, ["compile=none", "diagnose=false", "steps=1", *keys.split()])
 
 
 @pytest.mark.parametrize(
@@ -93,7 +97,9 @@ def test_the_check_blames_the_axis(pair, fault, keys, worst):
 
 def test_an_embedding_that_loses_its_gradient_when_compiled(pair):
     keys = "model=llama model.config.num_hidden_layers=1 parallel.tensor=2"
-    result = pair.call(with_fault, embedding_loses_its_gradient, f"{keys} compile=aot_eager compile.scope=model")[0]
+    result = pair.call(
+        with_fault, embedding_loses_its_gradient, f"{keys} compile=aot_eager compile.scope=model"
+    )[0]
     worst = result.accuracy.worst
     assert (result.status, result.accuracy.stage) == ("fail_accuracy", "compiling")
     assert (worst.tensor, worst.arm) == ("gradient of model.embed_tokens.weight", "compiled")

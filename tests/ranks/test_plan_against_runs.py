@@ -12,6 +12,9 @@ SAMPLE = [
     f"model=t5 {SHAPE} checkpointing=full",
     f"model=mixtral {SHAPE} optimizer=sgd",
     f"model=llama {SHAPE} lora.rank=8 precision=bf16 max_grad_norm=1 checkpointing=full",
+    f"model=gpt2 {SHAPE} parallel.tensor=2 grad_accum=4",
+    f"model=llama {SHAPE} parallel.context=2 checkpointing=full",
+    f"model=mixtral {SHAPE} parallel.expert=2",
     "model=toy model.config.width=256 parallel=ddp",
     f"model=nanogpt {SHAPE} recipe=tuned precision=bf16",  # last, since its window stays mapped
 ]
@@ -29,6 +32,7 @@ def test_memory_and_communication_are_those_of_a_real_run(fresh_pair, keys):
     quick = ("size=full", "compile=none", "accuracy=false", "steps=1", "profile=true")
     real = fresh_pair.benchmark(*quick, *keys.split())
     planned = plan(f"{keys} compile=none", CPU, 2)
-    assert planned.peak_memory_bytes == pytest.approx(real.eager.peak_memory_bytes, rel=0.05)
+    assert planned.peak_memory_bytes == pytest.approx(real.eager.peak_memory_bytes, rel=0.02)
+    assert (planned.axes, planned.axis_bytes) == (real.sharding.axes, real.sharding.axis_bytes)
     assert planned.collective_bytes == real.eager.profile.collective_bytes
     assert (planned.parameters, planned.levers) == (real.model.parameters, real.levers)

@@ -9,6 +9,7 @@ import traceback
 from contextlib import contextmanager
 from multiprocessing.connection import wait
 from pathlib import Path
+from unittest import mock
 
 CALL_LIMIT_S = 400
 TINY = ("size=tiny", "device=cpu", "compile=aot_eager", "steps=2", "warmup=0", "wandb.mode=disabled")
@@ -73,6 +74,20 @@ def run_benchmark(ranks, overrides):
     return load_result(job.folder) if ranks.rank == 0 else None
 
 
+@contextmanager
+def without_memory_probe():
+    """It takes most of a tiny run, and on a busy machine further steps, which would move the later losses."""
+    from distbench.measure import memory
+
+    with mock.patch.object(memory, "_cpu_peak", lambda *_: None):
+        yield
+
+
+def run_for_losses(ranks, overrides):
+    with without_memory_probe():
+        return run_benchmark(ranks, [*TINY, *overrides])
+
+
 class RanksPool:
     def __init__(self, size, device="cpu"):
         self.size, self.device = size, device
@@ -106,6 +121,10 @@ class RanksPool:
     def benchmark(self, *overrides):
         """A whole benchmark of a tiny model, unless the overrides say otherwise."""
         return self.call(run_benchmark, [*TINY, f"device={self.device}", *overrides])[0]
+
+    def train(self, *overrides):
+        """The same without memory figures, for comparing the losses of two runs."""
+        return self.call(run_for_losses, overrides)[0]
 
     def _start(self):
         # An import may touch CUDA, which no forked process could then use.
