@@ -105,6 +105,8 @@ class OpCounter(TorchDispatchMode):
             product = Product() if repeated else self._new_product()
             product.flops = 0 if self._in_backward else flops
             self._unlabelled = product, output if isinstance(output, Tensor) else output[0]
+        elif repeated and isinstance(output, Tensor) and name_of(func) != "detach":
+            self._unlabelled = Product(), output  # its gradient may take products, as that of a solve does
         self.experts.see(func, args, output, product, flops)
         self.windows.see(func, args, kwargs, output, product)
         return output

@@ -21,6 +21,8 @@ from distbench.parallel.tensor_plan import (
     COLUMNS,
     DIVIDED,
     EXPERTS,
+    ROWS,
+    SUMMED,
     Plan,
     Style,
     cut_dims,
@@ -54,9 +56,7 @@ def apply(module: nn.Module, plan: Plan, line: Line, blocks: list[str]) -> None:
         elif path in layers:
             _connect(module.get_submodule(path), style, line, path in scatters)
     for path, keeps_own in regions.items():
-        leave = partial(own_piece, line=line, dim=_TOKENS) if keeps_own else None
-        _wrap(module.get_submodule(path), partial(gather, line=line, dim=_TOKENS), leave)
-        vars(module.get_submodule(path))[_KEEPS_OWN] = keeps_own
+        _gather_around(module.get_submodule(path), line, keeps_own)
 
 
 def hidden_input(args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -91,6 +91,8 @@ def _connect(layer: Any, style: Style, line: Line, scatters: bool) -> None:
     add_up = partial(scatter_sum, line=line, dim=_TOKENS) if scatters else partial(all_sum, line=line)
     if style.way == EXPERTS:
         _connect_experts(layer, line, add_up, scatters)
+    elif style.way == SUMMED:
+        _wrap(layer, None, add_up)
     elif style.way == COLUMNS:
         base: Any = cut_layers(layer, style)[0]
         [cut] = own_cuts(base)["weight"]
@@ -171,7 +173,7 @@ def _find_regions(module: nn.Module, block: str, layers: Plan, scatters: set[str
             return
         elif path != block and children & (rows | columns):
             ends = rows & _below(path, own).keys()
-            regions[path] = not (len(ends) == 1 and ends <= children)
+            regions[path] = not (len(ends) == 1 and ends <= children and own[min(ends)].way == ROWS)
             scatters.update(() if regions[path] else ends)
         elif path == block or any(each.startswith(f"{path}.") for each in (*own, *experts)):
             for child in sorted(children):
@@ -203,6 +205,25 @@ def _share_tokens(first: nn.Module, last: nn.Module, line: Line) -> None:
     first.register_forward_pre_hook(lambda _, args, kwargs: _on_input(share, args, kwargs), with_kwargs=True)
     last.register_forward_hook(lambda _, __, out: _on_output(partial(gather, line=line, dim=_TOKENS), out))
     vars(first)[_SPLITS_SEQUENCE] = True
+
+
+def _gather_around(region: nn.Module, line: Line, keeps_own: bool) -> None:
+    inner = region.forward
+
+    @wraps(inner)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = _on_input(partial(gather, line=line, dim=_TOKENS), args, kwargs)
+        output, rows = inner(*args, **kwargs), hidden_input(args, kwargs).shape[:-1]
+        return _on_output(partial(_own_tokens, rows, line), output) if keeps_own else output
+
+    region.forward = forward
+    vars(region)[_KEEPS_OWN] = keeps_own
+
+
+def _own_tokens(rows: torch.Size, line: Line, output: Tensor) -> Tensor:
+    if output.dim() > len(rows):
+        return own_piece(output, line, len(rows) - 1)
+    return own_piece(output.unflatten(0, rows), line, _TOKENS).flatten(0, 1)  # a mixture has flattened them
 
 
 def _wrap(part: nn.Module, enter: Change | None, leave: Change | None) -> None:

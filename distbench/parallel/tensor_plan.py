@@ -15,14 +15,17 @@ from distbench.models.weights import names_of_parameters
 
 @dataclass(frozen=True)
 class Style:
-    """A layer is cut by its outputs (`columns`) or its inputs (`rows`). An attribute is `divided`."""
+    """A layer is cut by its outputs (`columns`) or its inputs (`rows`). An attribute is `divided`.
+
+    A module whose parameters are cut by entries of their own has its output `summed`.
+    """
 
     way: str
     fused: int = 1
     whole: bool = False  # it gathers its output, or takes its own part of a whole input
 
 
-COLUMNS, ROWS, DIVIDED, EXPERTS = "columns", "rows", "divided", "experts"
+COLUMNS, ROWS, DIVIDED, EXPERTS, SUMMED = "columns", "rows", "divided", "experts", "summed"
 # transformers' names, and two of distbench's. A layer that stays whole needs no style for its gradient.
 STYLES = {
     **dict.fromkeys(("colwise", "unit_colwise"), Style(COLUMNS)),
@@ -33,6 +36,8 @@ STYLES = {
     "qkv_colwise": Style(COLUMNS, fused=3),
     **dict.fromkeys(("rowwise", "unit_rowwise"), Style(ROWS)),
     **dict.fromkeys(("rowwise_split_input", "rowwise_rep", "embedding_rowwise"), Style(ROWS, whole=True)),
+    "packed_rowwise": Style(ROWS, fused=2),
+    "moe_tp_experts": Style(SUMMED),
     "divided": Style(DIVIDED),
     **dict.fromkeys(
         ("replicate", "replicated_with_grad_allreduce", "mla_kv_a_proj", "local_params", "sequence_parallel")
@@ -116,7 +121,7 @@ def cut_dims(module: nn.Module, path: str, style: Style) -> list[tuple[nn.Module
         return _expert_dims(target)
     if isinstance(target, int) != (style.way == DIVIDED) or target is None:
         raise BadInput(f"parallel.tensor cannot split {path}: `divided` is the one style of a whole number")
-    if isinstance(target, int):
+    if style.way in (DIVIDED, SUMMED):
         return []
     if isinstance(target, nn.Parameter):
         dim = max(target.dim() - (2 if style.way == COLUMNS else 1), 0)

@@ -1,15 +1,20 @@
-"""Loss parallelism: what is asked of a token's logits, when each tensor rank has some of their columns."""
+"""The cross-entropy of logits, of whose columns each tensor rank may have only some: loss parallelism."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distbench.data.batches import IGNORED_LABEL
 from distbench.models.cuts import own_cuts
-from distbench.parallel.collectives import gather
+from distbench.parallel.collectives import gather, reduced
 from distbench.parallel.mesh import Line
+
+Kernel = Callable[..., tuple[Tensor, Tensor]]  # `exponentiate`, compiled or not
 
 
 @dataclass(frozen=True)
@@ -18,19 +23,15 @@ class Vocabulary:
     start: int  # of this rank's tokens
     length: int
 
-    def locate(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        """Each target's column, or 0 if this rank does not have it, and whether it has."""
+    def to_gradients(self, logits: Tensor, targets: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
+        """As the function below. Three numbers a token travel, and never the logits."""
         here = (targets >= self.start) & (targets < self.start + self.length)
-        return (targets - self.start) * here, here
-
-    def cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Of each token. Two numbers a token travel, and never the logits."""
-        columns, here = self.locate(targets.unsqueeze(-1))
-        # By way of log_softmax, which holds no more copies of the logits than the plain loss does.
-        of_own = logits.float().log_softmax(-1).gather(-1, columns)
-        chosen = logits.gather(-1, columns).float()
-        by_rank = gather(torch.stack([chosen - of_own, chosen * here]), self.line, -1)
-        return by_rank[0].logsumexp(-1) - by_rank[1].sum(-1)
+        columns = (targets - self.start) * here
+        own = logits.gather(-1, columns).float()
+        largest = reduced(logits.amax(-1, keepdim=True).float(), self.line, dist.ReduceOp.MAX)
+        sums, chosen = reduced(torch.stack([kernel(logits, largest)[1], own * here]), self.line)
+        logits.scatter_(-1, columns, ((own - largest).exp() - sums * here).to(logits.dtype))
+        return sums.log() + largest - chosen, sums
 
     def argmax(self, logits: Tensor) -> Tensor:
         best, columns = logits.max(-1, keepdim=True)
@@ -38,10 +39,47 @@ class Vocabulary:
         return gather(columns + self.start, self.line, -1).gather(-1, winner).squeeze(-1)
 
 
+def exponentiate(logits: Tensor, largest: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Overwrites logits with exp(logit - the row's largest). Returns the largest, and each row's sum."""
+    wide = logits.float()
+    largest = wide.amax(-1, keepdim=True) if largest is None else largest
+    sums = wide.sub_(largest).exp_().sum(-1, keepdim=True)
+    logits.copy_(wide)
+    return largest, sums
+
+
+def to_gradients(
+    logits: Tensor, targets: Tensor, kernel: Kernel, vocabulary: Vocabulary | None
+) -> tuple[Tensor, Tensor]:
+    """Overwrites logits with their gradient times each row's sum. Returns each row's loss, and that sum."""
+    if vocabulary:
+        return vocabulary.to_gradients(logits, targets, kernel)
+    chosen = logits.gather(-1, targets).float()
+    largest, sums = kernel(logits)
+    logits.scatter_(-1, targets, ((chosen - largest).exp() - sums).to(logits.dtype))
+    return sums.log() + largest - chosen, sums
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Of each token. It keeps one copy of this rank's logits in fp32, as the plain loss does."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, vocabulary: Vocabulary) -> Tensor:
+        gradients = logits.to(torch.float32, copy=True)
+        losses, sums = vocabulary.to_gradients(gradients, targets.unsqueeze(-1), exponentiate)
+        ctx.save_for_backward(gradients, vocabulary.line.size / sums)  # they bear on every rank's loss
+        return losses.squeeze(-1)
+
+    @staticmethod
+    def backward(ctx: Any, of_losses: Tensor) -> tuple[Tensor, None, None]:
+        gradients, scale = ctx.saved_tensors
+        return gradients * (scale * of_losses.unsqueeze(-1)), None, None
+
+
 def summed_loss(logits: Tensor, targets: Tensor, vocabulary: Vocabulary | None) -> Tensor:
     if vocabulary is None:
         return F.cross_entropy(logits.float().flatten(0, -2), targets.flatten(), reduction="sum")
-    return (vocabulary.cross_entropy(logits, targets) * (targets != IGNORED_LABEL)).sum()
+    return (_CrossEntropy.apply(logits, targets, vocabulary) * (targets != IGNORED_LABEL)).sum()
 
 
 def hits_of(logits: Tensor, targets: Tensor, vocabulary: Vocabulary | None) -> Tensor:

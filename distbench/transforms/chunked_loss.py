@@ -1,26 +1,30 @@
 """The output head and its cross-entropy, a chunk of tokens at a time, so that all logits never exist."""
 
 import math
-from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from distbench.config.schema import Config
 from distbench.data.batches import IGNORED_LABEL
 from distbench.data.labels import targets_of
-from distbench.parallel.collectives import reduced
 from distbench.parallel.mesh import TENSOR
-from distbench.parallel.vocabulary import Vocabulary, hits_of, summed_loss, vocabulary_of
+from distbench.parallel.vocabulary import (
+    Kernel,
+    Vocabulary,
+    exponentiate,
+    hits_of,
+    summed_loss,
+    to_gradients,
+    vocabulary_of,
+)
 from distbench.transforms.transform import Site, Transform
 
 LEAST_CHUNK_TOKENS = 256  # each chunk streams the whole weight three times
 MOST_CHUNKS = 8  # each one rounds a half-precision gradient once more
-Kernel = Callable[..., tuple[Tensor, Tensor]]
 
 
 def choose(config: Config, draft: Site) -> Transform | None:
@@ -35,15 +39,6 @@ def _apply(site: Site) -> None:
         vocabulary = vocabulary_of(site.module.get_submodule(str(recipe.head)), line)
         shifts = recipe.shifted_labels and not site.split.head  # a split loss hands over its targets
         apply_chunked_loss(site.module, str(recipe.head), shifts, kernel, vocabulary)
-
-
-def exponentiate(logits: Tensor, largest: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Overwrites logits with exp(logit - the row's largest). Returns the largest, and each row's sum."""
-    wide = logits.float()
-    largest = wide.amax(-1, keepdim=True) if largest is None else largest
-    sums = wide.sub_(largest).exp_().sum(-1, keepdim=True)
-    logits.copy_(wide)
-    return largest, sums
 
 
 def _chunks(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
@@ -75,7 +70,7 @@ class _HeadAndLoss(torch.autograd.Function):
             if bias is not None:
                 grads += bias
             # Each row becomes the gradient of its logits over `scale`, which is cheaper to apply elsewhere.
-            of_tokens, sums = _to_gradients(grads, wanted, kernel, vocabulary)
+            of_tokens, sums = to_gradients(grads, wanted, kernel, vocabulary)
             losses.append((of_tokens * share).sum())
             scale = share / sums
             if ctx.needs_input_grad[0]:
@@ -95,23 +90,6 @@ class _HeadAndLoss(torch.autograd.Function):
         if ctx.ranks > 1:  # each rank's logits have a part in the loss of every tensor rank
             of_loss = of_loss * ctx.ranks
         return *(None if each is None else each.mul_(of_loss) for each in gradients), None, None, None
-
-
-def _to_gradients(
-    logits: Tensor, wanted: Tensor, kernel: Kernel, vocabulary: Vocabulary | None
-) -> tuple[Tensor, Tensor]:
-    """Overwrites logits with their gradient times each row's sum. Returns each row's loss, and that sum."""
-    if vocabulary is None:
-        chosen = logits.gather(-1, wanted).float()
-        largest, sums = kernel(logits)
-        logits.scatter_(-1, wanted, ((chosen - largest).exp() - sums).to(logits.dtype))
-        return sums.log() + largest - chosen, sums
-    columns, here = vocabulary.locate(wanted)
-    own = logits.gather(-1, columns).float()
-    largest = reduced(logits.amax(-1, keepdim=True).float(), vocabulary.line, dist.ReduceOp.MAX)
-    sums, chosen = reduced(torch.stack([kernel(logits, largest)[1], own * here]), vocabulary.line)
-    logits.scatter_(-1, columns, ((own - largest).exp() - sums * here).to(logits.dtype))
-    return sums.log() + largest - chosen, sums
 
 
 @torch.compiler.disable  # traced, the chunks would be unrolled and might all be kept at once

@@ -93,7 +93,7 @@ def _tensor_counts(config: Config, module: nn.Module, precision: Precision) -> d
             )
             unit = 1 if width % unit else unit
             counts[f"the experts' width of {width} into multiples of {unit}"] = width // unit
-        elif not style.whole or (style.way == ROWS and not isinstance(target, nn.Embedding)):
+        elif dims and (not style.whole or (style.way == ROWS and not isinstance(target, nn.Embedding))):
             owner, attribute, dim, fused = dims[0]
             width = getattr(owner, attribute).shape[dim] // fused
             counts[f"the width of {name}, which is {width}"] = width
