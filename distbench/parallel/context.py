@@ -4,7 +4,6 @@ Around attention, an all-to-all trades its stretch of all heads for the whole ro
 own kernel and mask then run unchanged, so windows, capped scores and packed examples need nothing more.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial, wraps
@@ -112,7 +111,10 @@ def attend_by_heads(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     # With fewer key heads than ranks, each rank gets a copy of the one that its queries share.
-    if (copies := line.size // math.gcd(key.shape[1], line.size)) > 1:
+    copies = 1
+    while key.shape[1] * copies % line.size:  # math.gcd would break a graph with dynamic shapes
+        copies += 1
+    if copies > 1:
         key, value = key.repeat_interleave(copies, 1), value.repeat_interleave(copies, 1)
     groups = query.shape[1] // key.shape[1]
     query, key, value = _by_heads(query, line), _by_heads(key, line), _by_heads(value, line)

@@ -66,7 +66,10 @@ class Mesh:
         return [first + sum(each) for each in offsets]
 
     def line(self, name: str, connected: bool = True) -> Line:
-        return Line(self.size(name), self.coordinate(name), self.group(name) if connected else None)
+        """One that is not `connected` is that of rank 0, so that all ranks come to the same decisions on it."""
+        if not connected:
+            return Line(self.size(name), 0)
+        return Line(self.size(name), self.coordinate(name), self.group(name))
 
     def group(self, name: str) -> Any:
         """All ranks must ask for a group in the same order, since the first call makes it."""

@@ -152,9 +152,9 @@ def _below(path: str, layers: Plan) -> Plan:
 
 
 def _find_regions(module: nn.Module, block: str, layers: Plan, scatters: set[str]) -> dict[str, bool]:
-    """The modules of a block that take all tokens, and for each whether it also gives all of them back.
+    """The modules of a block that take all tokens, and for each whether it must drop the others' again.
 
-    The others end in a row-wise layer, which adds up and shares out in one collective, and joins `scatters`.
+    Else a row-wise layer follows, which adds up and shares out in one collective, and joins `scatters`.
     """
     own, regions = _below(block, layers), dict[str, bool]()
     linear = {path for path in own if not isinstance(module.get_submodule(path), nn.Embedding)}
@@ -164,6 +164,9 @@ def _find_regions(module: nn.Module, block: str, layers: Plan, scatters: set[str
 
     def visit(path: str) -> None:
         children = {f"{path}.{name}" for name, _ in module.get_submodule(path).named_children()}
+        ends, starts = (each & _below(path, own).keys() for each in (rows, columns))
+        # A module with only row-wise layers takes what another one's column-wise layers gave.
+        only_ends = not starts and all(own[end] == Style(ROWS) for end in ends)
         if path in own:  # a layer that stands in the block by itself
             if own[path].way == EXPERTS or (path in rows and not own[path].whole):
                 scatters.add(path)
@@ -171,9 +174,11 @@ def _find_regions(module: nn.Module, block: str, layers: Plan, scatters: set[str
                 regions[path] = own[path].whole
         elif path in experts:
             return
-        elif path != block and children & (rows | columns):
-            ends = rows & _below(path, own).keys()
-            regions[path] = not (len(ends) == 1 and ends <= children and own[min(ends)].way == ROWS)
+        elif path != block and children & (rows | columns) and not only_ends:
+            if ends:
+                regions[path] = not (len(ends) == 1 and ends <= children and own[min(ends)].way == ROWS)
+            else:
+                regions[path] = all(own[start].whole for start in starts)
             scatters.update(() if regions[path] else ends)
         elif path == block or any(each.startswith(f"{path}.") for each in (*own, *experts)):
             for child in sorted(children):

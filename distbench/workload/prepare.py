@@ -18,7 +18,7 @@ from distbench.errors import BadInput
 from distbench.models import repository
 from distbench.models.blueprint import find_blueprint
 from distbench.models.layout import find_layout, keep_first_layers, untied, with_units
-from distbench.models.quirks import with_known_quirks
+from distbench.models.quirks import with_known_plan, with_known_quirks
 from distbench.models.weights import build_skeleton
 from distbench.parallel.strategy import make_strategy
 from distbench.recipe.levers import find_recipe
@@ -73,6 +73,8 @@ def _prepare(config: Config, ranks: Ranks, stands_for: torch.device | None) -> W
     skeleton = build_skeleton(blueprint, config.seed, device, to_fill=False)
     module = skeleton.module
     config = replace(config, model=with_known_quirks(config.model, module))
+    if config.parallel.tensor > 1:
+        config = replace(config, model=with_known_plan(config.model, module))
     layout = find_layout(module, config.model)
     check_degrees(config, blueprint.kind, module, strategy.mesh, precision)
     adapted, adapter_notes = trainable.apply_to_draft(skeleton, layout.blocks, config)

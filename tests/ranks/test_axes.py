@@ -126,6 +126,17 @@ def test_a_plan_from_yaml(quartet, plain, model):
     assert result.sharding.sequence_parallel and result.sharding.loss_parallel
 
 
+def test_a_plan_whose_layers_lie_in_different_modules(quartet):
+    columns = ("attention.self.query", "attention.self.key", "attention.self.value", "intermediate.dense")
+    styles = dict.fromkeys(columns, "colwise") | {
+        "attention.output.dense": "rowwise",
+        "output.dense": "rowwise",
+    }
+    plan = ",".join(f"bert.encoder.layer.*.{path}:{style}" for path, style in styles.items())
+    result = quartet.train("model=bert", *QUICK, f"model.tensor_plan={{{plan}}}", "parallel.tensor=4")
+    assert (result.status, result.sharding.sequence_parallel) == ("pass", True)
+
+
 def test_a_plan_for_a_model_of_ones_own(quartet, plain):
     plan = "model.tensor_plan={blocks.*.up:colwise,blocks.*.down:rowwise}"
     result = quartet.train("model=toy", *QUICK, *SGD, plan, "parallel.tensor=4")

@@ -116,6 +116,12 @@ def test_a_model_that_works_between_its_blocks_keeps_all_its_tokens():
     assert any("it changes the hidden states between two blocks" in note for note in workload.notes)
 
 
+def test_a_hub_model_gets_the_catalogues_plan_for_its_class(tmp_path):
+    keys = saved(tmp_path, "gpt2", n_embd=64, n_head=4, n_layer=2)
+    split = prepared("parallel.tensor=2", more=keys).split
+    assert (split.tensor_plan, split.sequence) == (load_config(["model=gpt2"]).model.tensor_plan, True)
+
+
 def test_a_twin_keeps_a_length_that_the_ranks_divide():
     heads = "model.config.num_attention_heads=6 model.config.hidden_size=96"
     workload = prepared(f"{heads} seq_len=600 parallel.context=3 parallel.tensor=2", 6)
