@@ -28,9 +28,10 @@ keys (the default comes first):
   checkpointing    none | full | selective                profile    false | true
   data             synthetic | a text or JSON Lines file  wandb.mode auto | online | offline | disabled
   recipe           stock | tuned                          packing    auto | stream | pad | pack
+  parallel.tensor, parallel.context, parallel.expert (degrees, 1 by default), routing
   lora.rank, lora.alpha, lora.targets, lora.dropout, model.freeze, max_grad_norm, attention
   compile=aoti|onnx (exported; infer and generate), generate.max_new_tokens, generate.num_beams, ...
-  batch_size (a rank), seq_len, grad_accum, steps, warmup, seed, timeout, output_dir
+  batch_size (a data-parallel rank), seq_len, grad_accum, steps, warmup, seed, timeout, output_dir
 
 models:
 {models}

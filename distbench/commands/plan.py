@@ -10,15 +10,17 @@ from distbench.common.console import print_lines
 from distbench.common.secrets import redact
 from distbench.config.command_line import keys_parser
 from distbench.config.compose import choices
+from distbench.config.grid import whole_number
 from distbench.errors import EXIT_GOOD
-from distbench.search.request import Request, read_request
+from distbench.jobs.points import fewest_ranks
+from distbench.search.request import MAX_WORLD_SIZE, Request, read_request
 from distbench.views.plan import plan_lines
 
 _DESCRIPTION = """\
 Runs one step of the real model on fake tensors, as rank 0 of a fake group, and estimates its peak memory,
 its communication and its speed. It needs no GPU and no weights.
 
-  world_size=N     ranks in all; 1 by default
+  world_size=N     ranks in all; by default 1, or as many as the degrees need
   hardware=NAME    {names}, or your own DIR/hardware/NAME.yaml; this machine by default
   hardware.KEY=V   as in hardware.memory=40GiB or hardware.gpus_per_node=4"""
 
@@ -36,7 +38,9 @@ def main(arguments: Sequence[str]) -> int:
     request.files.add_to_path()
     from distbench.plan.batch_size import plan_as_asked  # only now, so that bad keys are refused at once
 
-    world_size = request.world_size or 1
+    world_size = request.world_size or whole_number(
+        "world_size", str(fewest_ranks(request.config)), 1, MAX_WORLD_SIZE
+    )
     with redirect_stdout(sys.stderr):  # a model's prints must not mix with the JSON
         plan = plan_as_asked(request.config, request.find_hardware(world_size), world_size)
     if as_json:

@@ -11,7 +11,7 @@ from distbench.jobs.points import Sweep, compose_points
 _DESCRIPTION = """\
 Starts torchrun on this machine and supervises it, so that the run always ends with a result.json.
 
-  nproc=N     processes; by default one for each GPU, or 2 on a CPU
+  nproc=N     processes; by default one for each GPU, or on a CPU 2 or as many as the degrees need
   repeats=N   separate launches of the same config, in OUTPUT_DIR/repeat-1 and so on"""
 
 

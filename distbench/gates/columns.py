@@ -70,7 +70,10 @@ _COUNTERS = (
     "cudagraph_skips",
     "fallbacks_to_eager",
 )
-_SETTINGS = ("parallel", "strategy", "world_size", "nodes", "nproc", "seq_len", "checkpointing", "recipe")
+_SETTINGS = (
+    *("parallel", "strategy", "world_size", "nodes", "nproc", "seq_len", "checkpointing", "recipe"),
+    *("parallel_tensor", "parallel_context", "parallel_expert"),
+)
 _REMARK = re.compile(r"(^|_)(note|comment|remark|reason|description|why|todo)s?(_|$)")
 _FIGURE = re.compile(
     r"(^|_)(speed(ups?)?|breaks?|status|accuracy|compression|ratio|latency|throughput|mfu|t?flops"

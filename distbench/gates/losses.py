@@ -9,8 +9,9 @@ from distbench.config.keys import Role, is_among
 from distbench.gates.findings import INCONCLUSIVE, NOT_COMPARABLE, REGRESSED, UNCHANGED, Finding
 from distbench.gates.work import changed_facts, changed_settings
 from distbench.results.health import diverging_loss, last_third, timed_losses
+from distbench.results.meshes import data_parallel_ranks, ranks_a_batch
 from distbench.results.record import Result
-from distbench.results.setups import ARMS, Read, Setup
+from distbench.results.setups import ARMS, RANK_COUNTS, Read, Setup
 
 # Shares of BASE's loss. Rounding and dropout move it far less.
 _TIMED_MARGIN = 0.10
@@ -30,12 +31,23 @@ def _findings(base: Setup, new: Setup) -> list[Finding]:
     blank = Finding("accuracy", "loss", "", "diverges" if before else "steady", "diverges")
     if before and after:
         return [replace(blank, verdict=UNCHANGED, note=f"as in BASE, {after[0]}", gates=False)]
-    # With the same seed, batches and steps, the two sides' losses compare one by one.
-    alike = all(is_among(key, Role.SAME_LOSS.keys) for key in changed_settings(base, new))
+    alike = _take_the_same_steps(base, new)
     found = list(_departures(base, new)) if alike and not before and not changed_facts(base, new) else []
     if after and not any(finding.verdict == REGRESSED for finding in found):
         found.append(replace(blank, verdict=INCONCLUSIVE, note=after[0]))
     return found
+
+
+def _take_the_same_steps(base: Setup, new: Setup) -> bool:
+    """With the same seed, batches and steps, the two sides' losses compare one by one."""
+    harmless = Role.SAME_LOSS.keys
+    # The batches follow the data-parallel ranks, and not all the ranks.
+    if ranks_a_batch(base.settings) != ranks_a_batch(new.settings):
+        before, after = (data_parallel_ranks(setup.settings) for setup in (base, new))
+        if before is None or before != after:
+            return False
+        harmless += RANK_COUNTS
+    return all(is_among(key, harmless) for key in changed_settings(base, new))
 
 
 def _departures(base: Setup, new: Setup) -> Iterator[Finding]:

@@ -8,6 +8,7 @@ from typing import Any
 
 from distbench.gates.columns import SELECTORS
 from distbench.gates.expected import Expected, Row
+from distbench.results.meshes import PLAIN, marks
 from distbench.results.setups import Setup
 from distbench.results.upstream import selectors_of
 
@@ -58,7 +59,7 @@ def match_rows(expected: Expected, labels: dict[Setup, str]) -> list[Match]:
         # What a row's name says of its task or device counts before what the file's name says.
         spelled = {"dev" if key == "device" else key for key, _, _ in pairs}
         scope = {column: value for column, value in expected.scope.items() if column not in spelled}
-        matches.append(_narrow(row, named, scope | row.values))
+        matches.append(_narrow(row, named, scope | row.values, spelled))
     return matches
 
 
@@ -78,9 +79,15 @@ def _fold(name: str) -> str:
     return unicodedata.normalize("NFC", str(name)).casefold()
 
 
-def _narrow(row: Row, named: list[Setup], wanted: dict[str, Any]) -> Match:
-    """The selecting columns must agree. `batch_size` only chooses among several."""
-    apart = {setup: mismatches(wanted, setup) for setup in named}
+def _unnamed_marks(setup: Setup, spelled: set[str]) -> dict[str, str]:
+    """A mesh has graphs and a speed-up of its own, so it neither meets nor updates the row of a plain run."""
+    unnamed = {key: value for key, value in marks(setup.settings).items() if key not in spelled}
+    return {key: f"{key} {value}, not {PLAIN[key]}" for key, value in unnamed.items()}
+
+
+def _narrow(row: Row, named: list[Setup], wanted: dict[str, Any], spelled: set[str]) -> Match:
+    """The selecting columns and the degrees must agree. `batch_size` only chooses among several."""
+    apart = {setup: mismatches(wanted, setup) | _unnamed_marks(setup, spelled) for setup in named}
     setups = [setup for setup in named if not apart[setup]]
     if "batch_size" in wanted:
         setups = [s for s in setups if s.settings.get("batch_size") in (None, wanted["batch_size"])] or setups

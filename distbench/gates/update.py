@@ -8,6 +8,7 @@ from distbench.gates.columns import COUNTS, RATIOS, SELECTORS, UPSTREAM_STATUSES
 from distbench.gates.expectations import ACCIDENTS, expected_failure
 from distbench.gates.expected import Expected, Row
 from distbench.gates.matching import match_rows, mismatches
+from distbench.results.meshes import mark_words
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.setups import Setup
 from distbench.results.upstream import FINISHED, selectors_of, upstream_row, with_zeros, worst_first
@@ -50,7 +51,8 @@ def _new_rows(expected: Expected, labels: dict[Setup, str]) -> list[tuple[Row, l
     groups: dict[tuple, list[Setup]] = defaultdict(list)
     for setup, label in labels.items():
         cells = [value for column, value in selectors_of(setup).items() if column in expected.columns]
-        groups[setup.model if expected.is_cpu_format else label, *cells].append(setup)
+        name = " ".join([setup.model, *mark_words(setup.settings)]) if expected.is_cpu_format else label
+        groups[name, *cells].append(setup)
     return [(Row(0, [], {"name": name}), setups) for (name, *_), setups in groups.items()]
 
 

@@ -10,8 +10,9 @@ import yaml
 from distbench.config.keys import Role, is_among, short_key
 from distbench.config.schema import Config
 from distbench.gates.findings import NOT_COMPARABLE, Finding
+from distbench.results.meshes import describe_mesh, has_degrees
 from distbench.results.record import Result
-from distbench.results.setups import ABSENT, RANK_COUNTS, Facts, Setup, flatten
+from distbench.results.setups import ABSENT, RANK_COUNTS, TENSOR_PLAN, Facts, Setup, flatten
 
 HARDWARE = ("devices", "threads")
 _COUNTS = ("parameters", "trainable_parameters", "idle_parameters")
@@ -33,6 +34,7 @@ FOUND = {
     "model.trainable_parameters": ("the number of trainable parameters", _ARCHITECTURE),
     "model.idle_parameters": ("the number of parameters that never run", (*_ARCHITECTURE, "task")),
     "levers": ("the levers that act", (*_ARCHITECTURE, *_PLATFORM, *Role.LEVERS.keys)),
+    "mesh": ("the mesh", (*_ARCHITECTURE, *RANK_COUNTS, *Role.LEVERS.keys, TENSOR_PLAN, "seq_len")),
     "loss": ("the loss", ()),
 }
 
@@ -163,6 +165,19 @@ def judge_work(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Findi
         yield Finding("work", "digests", NOT_COMPARABLE, *counts, note=note, gates=False)
     yield from _commits(base, new)
     yield from _levers(base, new, across)
+    yield from _meshes(base, new, [*across, *keys])
+
+
+def _meshes(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Finding]:
+    """The live meshes. Under one config they differ if, say, an upgrade has cost the loss its parallelism."""
+    before, after = (
+        " or ".join(sorted({describe_mesh(r.sharding) for r in setup.good if r.sharding and r.sharding.axes}))
+        for setup in (base, new)
+    )
+    if before and after and before != after and any(has_degrees(setup.settings) for setup in (base, new)):
+        gates = not may_differ("mesh", across)
+        note = "the same keys gave another mesh; to accept that, add --across mesh" if gates else None
+        yield Finding("work", "mesh", NOT_COMPARABLE, before, after, note=note, gates=gates)
 
 
 def _commits(base: Setup, new: Setup) -> Iterator[Finding]:

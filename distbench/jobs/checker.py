@@ -22,10 +22,12 @@ from distbench.config.command_line import ConfigFiles
 from distbench.config.keys import what_is_measured
 from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.jobs.points import Point, due_points, is_due, refusal, stored_result
+from distbench.jobs.points import Point, due_points, fewest_ranks, is_due, refusal, stored_result
 
 _IMPORT_ALLOWANCE_S = 120
 _CPU_RANKS = 2  # the fewest that shard; more would only divide the same memory bandwidth
+MOST_RANKS_A_CORE = 4
+_HARMLESS_RANKS = 8  # on any machine
 
 
 class Checker:
@@ -55,13 +57,17 @@ class Checker:
         return devices
 
     def with_nproc(self, point: Point) -> Point:
-        """One process for each GPU, unless the user chose."""
+        """One process for each GPU, or as many on a CPU as the mesh needs, unless the user chose."""
         if point.nproc:
             return point
         devices = self.count_devices(point.config)
+        needed = fewest_ranks(point.config)
+        if not devices and needed > max(_HARMLESS_RANKS, MOST_RANKS_A_CORE * usable_cpus()):
+            problem = f"this mesh needs {needed:,} ranks, which are many for {usable_cpus()} core(s)"
+            raise refusal(point.varied, f"{problem}; to start them all the same, add nproc={needed}")
         if not point.config.parallel.traits.communicates:
-            return replace(point, nproc=1)  # more would be unrelated copies
-        return replace(point, nproc=devices or min(_CPU_RANKS, usable_cpus()))
+            return replace(point, nproc=needed)  # more would be unrelated copies
+        return replace(point, nproc=devices or max(needed, min(_CPU_RANKS, usable_cpus())))
 
     def check(self, points: Sequence[Point], retry: bool, here: bool) -> list[Point]:
         """Returns the points that are due. Refuses one that cannot work, on this machine if `here`."""

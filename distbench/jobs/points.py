@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -113,6 +114,13 @@ def compose_points(grid: Sequence[Settings], files: ConfigFiles) -> list[Point]:
             raise refusal(varied, error) from None
         points.append(Point(config, [*options, *overrides], nproc, nodes, varied))
     return points
+
+
+def fewest_ranks(config: Config) -> int:
+    """That the degrees need, with the two replicas that hsdp has on one node. 1 without degrees."""
+    parallel = config.parallel
+    replicas = parallel.replicate or (2 if parallel.traits.takes_replicate else 1)
+    return replicas * math.prod(parallel.degrees.values()) if parallel.degrees else 1
 
 
 def refusal(varied: Settings, problem: object) -> BadInput:

@@ -15,6 +15,7 @@ from distbench.config.keys import Role
 from distbench.jobs.points import Point, stored_result
 from distbench.results.labels import label_setups
 from distbench.results.launches import Launch
+from distbench.results.meshes import global_batch, has_degrees, mark_words
 from distbench.results.record import GOOD_STATUSES, Result
 from distbench.results.setups import Setup, arm_figure, group_launches
 from distbench.views.report.contents import Contents, entry_name, lead_sentences, rate_text
@@ -82,7 +83,9 @@ def _gather_rows(points: Sequence[Point], results: Sequence[Result | None]) -> l
     for namesakes in (alike for alike in rows_of.values() if len(alike) > 1):
         labels = label_setups([row.setup for row in namesakes if row.setup])
         for row in namesakes:
-            row.label += labels[row.setup].removeprefix(row.setup.model) if row.setup else ""
+            words = labels[row.setup].removeprefix(row.setup.model).split() if row.setup else []
+            said = {*row.label.split()} & {*mark_words(row.setup.settings)} if row.setup else set()
+            row.label = " ".join([row.label, *(word for word in words if word not in said)])
     for point in (point for point, result in zip(points, results, strict=True) if not result):
         if not rows_of[point.label]:
             rows.append(Row(point.label, point))
@@ -143,9 +146,12 @@ def _table(rows: Sequence[Row]) -> Table:
             row.entry.rate if row.entry and row.contest and row.contest.unit == unit else None for row in rows
         ]
 
+    # Ranks that share a batch make a step smaller, so its time says little without its size.
+    split = any(row.setup and has_degrees(row.setup.settings) for row in rows)
     columns: dict[str, tuple[list[Any], Callable[[Any], str]]] = {
         "ranks": ([row.point.world_size for row in rows], str),
         "chosen batch": ([row.chosen_batch for row in rows], str),
+        "global batch": ([split and row.setup and global_batch(row.setup.settings) for row in rows], str),
         "faster arm": ([row.entry and row.entry.arm for row in rows], str),
         "tokens/s": (rates("tokens/s"), "{:,.1f}".format),
         "sequences/s": (rates("sequences/s"), "{:,.1f}".format),

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from distbench.config.keys import Role, short_key
+from distbench.results.meshes import mark_words
 from distbench.results.setups import ABSENT, Facts, Setup, show
 
 
@@ -28,7 +29,7 @@ def varying_keys(setups: Sequence[Setup]) -> list[str]:
 
 
 def label_setups(setups: Sequence[Setup]) -> dict[Setup, str]:
-    """Short names: the model, then what tells a setup from the others of that model."""
+    """Short names: the model, what tells a setup from the others of that model, and always its degrees."""
     by_model = defaultdict(list)
     for setup in setups:
         by_model[setup.model].append(setup)
@@ -39,7 +40,7 @@ def label_setups(setups: Sequence[Setup]) -> dict[Setup, str]:
         keys = _without_followers(group, list(dict.fromkeys([*varying_keys(group), *partial])))
         for setup in group:
             words = (f"{short_key(key)}={show(setup.facts[key])}" for key in keys if key in setup.facts)
-            labels[setup] = " ".join([model, *words])
+            labels[setup] = " ".join([model, *dict.fromkeys([*words, *mark_words(setup.settings)])])
     namesakes = defaultdict(list)
     for setup, label in labels.items():
         namesakes[label].append(setup)

@@ -20,6 +20,7 @@ Read = Callable[[Result], float | None]  # takes one figure from a result
 ARMS = ("eager", "compiled")
 ABSENT = "(absent)"
 RANK_COUNTS = ("world_size", "nodes")  # settings that the launcher gives, and no config holds
+TENSOR_PLAN = "model.tensor_plan"  # a setting only of the setups that have parallel.tensor
 # A setup's status is the last here that any of its launches has. A wrong answer outweighs a crash.
 _MILDEST_FIRST = (
     *("pass", "unchecked", "running", "killed", "timeout", "OOM"),
@@ -280,6 +281,10 @@ def _settings(result: Result) -> Facts:
     if ranks["world_size"] is None and result.sharding:
         ranks["world_size"] = result.sharding.world_size
     asked = flatten(what_is_measured(result.config) | ranks) | {"model.name": result.model.name}
+    if "parallel.tensor" in asked:  # a plan is one setting, so a pattern that only one side has is a change
+        styles = {key: asked.pop(key) for key in list(asked) if key.startswith(f"{TENSOR_PLAN}.")}
+        pairs = (f"{key.removeprefix(f'{TENSOR_PLAN}.')}:{style}" for key, style in styles.items())
+        asked[TENSOR_PLAN] = f"{{{','.join(pairs)}}}"
     return asked | flatten(older_values()) | asked  # the keys of every release come first
 
 

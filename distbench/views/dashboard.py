@@ -7,6 +7,7 @@ from distbench.config.keys import Role
 from distbench.config.schema import known_keys
 from distbench.errors import unknown
 from distbench.results.labels import varying_keys
+from distbench.results.meshes import has_degrees
 from distbench.results.setups import Setup
 from distbench.views.report.contents import Contents
 from distbench.views.report.markdown import winners_markdown
@@ -73,6 +74,7 @@ def build_workspace(
     sections.append(("Runs", [wr.RunComparer(diff_only="split")]))  # type: ignore[list-item]
     by_sequence = any(contest.unit == "sequences/s" for contest in contests)
     rate = "good/sequences_per_s" if by_sequence else "good/tokens_per_s"
+    mesh = ["sharding/mesh"] if any(has_degrees(setup.settings) for setup in contents.labels) else []
     # The server keeps each top-level key of a config below `value`.
     columns = [
         f"config:{first}.value{dot}{rest}" for first, dot, rest in (key.partition(".") for key in axes)
@@ -89,6 +91,6 @@ def build_workspace(
         runset_settings=ws.RunsetSettings(
             filters=filters,
             order=[ws.Ordering(ws.Summary(rate), ascending=False)],
-            pinned_columns=[*columns, *(f"summary:{key}" for key in (rate, *_HEADLINE))],
+            pinned_columns=[*columns, *(f"summary:{key}" for key in (*mesh, rate, *_HEADLINE))],
         ),
     )

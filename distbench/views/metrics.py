@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from distbench.results.record import GOOD_STATUSES, Arm, Result
+from distbench.results.meshes import data_parallel_ranks, describe_axes
+from distbench.results.record import GOOD_STATUSES, Arm, Result, Sharding
 from distbench.views.wandb_labels import EVERY_RUN, labels_of
 
 RANK_COLUMNS = ("arm", "rank", "host", "device", "step_ms", "peak_memory_bytes", "reserved_memory_bytes")
@@ -24,6 +25,7 @@ _SECTION_FIGURES = {
     "model": ("parameters", "trainable_parameters"),
     "data": ("packing", "padding_share", "labelled_share", "examples", "cut_examples", "left_out_examples"),
     "sharding": ("world_size", "units", "local_parameters"),
+    "expert_load": ("routing", "busiest_expert", "busiest_rank"),
     "compile": ("seconds", "graphs", "graph_breaks", "recompiles"),
     "accuracy": ("status", "scope", "tensors", "stage"),
     "quality": ("first_loss", "last_loss", "token_accuracy"),
@@ -66,8 +68,21 @@ def summary(result: Result) -> dict[str, Any]:
     for name, arm in result.arms().items():
         parts_ms = arm.profile.parts_ms if arm.profile else {}
         values |= {f"{name}/traced_{part}_ms": ms for part, ms in parts_ms.items()}
+    if result.sharding and result.sharding.axes:
+        values |= {f"sharding/{key}": value for key, value in _mesh_figures(result.sharding).items()}
     values |= _for_panels(result, values)
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _mesh_figures(sharding: Sharding) -> dict[str, Any]:
+    degrees = {f"parallel.{axis}": size for axis, size in sharding.axes.items()}
+    return {
+        "mesh": describe_axes(sharding.axes),
+        "data_parallel_ranks": data_parallel_ranks(degrees | {"world_size": sharding.world_size}),
+        "sequence_parallel": sharding.sequence_parallel,
+        "loss_parallel": sharding.loss_parallel,
+        **{f"{axis}_bytes": size for axis, size in (sharding.axis_bytes or {}).items()},
+    }
 
 
 def _peak_gib(arm: Arm) -> float | None:

@@ -1,8 +1,9 @@
 """A plan as lines for the terminal."""
 
 from distbench.common.units import format_size
+from distbench.results.meshes import describe_axes, describe_bytes, is_split
 from distbench.results.plan import Plan
-from distbench.views.table import describe_data, describe_run
+from distbench.views.table import describe_batch, describe_data, describe_run
 
 
 def plan_lines(plan: Plan) -> list[str]:
@@ -16,10 +17,16 @@ def plan_lines(plan: Plan) -> list[str]:
         f"yes, with {format_size(spare)} to spare" if plan.fits else f"NO, {format_size(-spare)} too much"
     )
     rows.append(("fits", f"{verdict} ({format_size(plan.usable_memory_bytes)} usable a rank)"))
-    parts = ", ".join(f"{name} {format_size(size)}" for name, size in plan.collective_bytes.items())
+    parts = describe_bytes(plan.collective_bytes)
     rows.append(
         ("communicated a step", f"{format_size(plan.communicated_bytes)}: {parts}" if parts else "nothing")
     )
+    if is_split(plan.axes):
+        rows += [("  by axis", describe_bytes(plan.axis_bytes))] if plan.axis_bytes else []
+        rows += [
+            ("mesh", describe_axes(plan.axes)),
+            ("global batch", describe_batch(config, plan.world_size)),
+        ]
     if plan.data and plan.data.examples:
         rows.append(("data", describe_data(plan.data)))
     for arm, speed in (("eager", plan.eager), ("compiled", plan.compiled)):

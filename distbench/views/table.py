@@ -9,7 +9,26 @@ from rich.table import Table
 from distbench.common.console import make_console, make_table, plain
 from distbench.common.units import format_size
 from distbench.results.health import diverging_loss, stalled_steps
-from distbench.results.record import GOOD_STATUSES, STEP_PARTS, Accuracy, Arm, Compilation, DataFacts, Result
+from distbench.results.meshes import (
+    FORCED_BALANCE,
+    data_parallel_ranks,
+    describe_bytes,
+    describe_mesh,
+    global_batch,
+    is_split,
+    ranks_a_batch,
+)
+from distbench.results.record import (
+    GOOD_STATUSES,
+    STEP_PARTS,
+    Accuracy,
+    Arm,
+    Compilation,
+    DataFacts,
+    ExpertLoad,
+    Result,
+)
+from distbench.results.setups import flatten
 
 
 def print_result(result: Result) -> None:
@@ -56,11 +75,19 @@ def describe_run(config: dict[str, Any], parameters: int | None, trainable: int 
         rank = config.get("lora", {}).get("rank")
         count += f" of which {trainable:,} train" + (f" (LoRA of rank {rank})" if rank else "")
     accumulation = f" x {config['grad_accum']} micro-steps" if config["grad_accum"] > 1 else ""
-    batch = f"batch {config['batch_size']} x {config['seq_len']}{accumulation} a rank"
+    rank_kind = "data-parallel rank" if ranks_a_batch(flatten(config)) > 1 else "rank"
+    batch = f"batch {config['batch_size']} x {config['seq_len']}{accumulation} a {rank_kind}"
+    routing = f", {FORCED_BALANCE}" if config.get("routing") == "balanced" else ""
     return (
         f"{config['model'].get('hub') or config['model']['name']}{size}{count}: {config['task']}, "
-        f"{config['precision']}, {batch}"
+        f"{config['precision']}, {batch}{routing}"
     )
+
+
+def describe_batch(config: dict[str, Any], world_size: int) -> str:
+    """For a mesh, whose ranks do not each have a batch of their own."""
+    settings = flatten(config) | {"world_size": world_size}
+    return f"{global_batch(settings)} row(s) a step, on {data_parallel_ranks(settings)} data-parallel rank(s)"
 
 
 def describe_data(data: DataFacts) -> str:
@@ -135,6 +162,13 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         facts.append(
             ("sharding", f"{sharding.strategy} on {sharding.world_size} rank(s){units}{held}{ratio}")
         )
+        if is_split(sharding.axes):
+            facts.append(("mesh", describe_mesh(sharding)))
+            facts.append(("global batch", describe_batch(result.config, sharding.world_size)))
+            if sharding.axis_bytes:
+                facts.append(("bytes by axis", f"{describe_bytes(sharding.axis_bytes)}, a rank and step"))
+    if result.expert_load:
+        facts.append(("experts", _load_lines(result.expert_load)))
     if result.compile:
         facts.append(("compile", _compile_line(result.compile)))
         reasons = sorted(result.compile.graph_break_reasons.items(), key=lambda item: -item[1])
@@ -161,6 +195,13 @@ def _facts(result: Result) -> list[tuple[str, str]]:
         phase = f"while {error.phase}: " if error.phase else ""
         facts.append(("error", where + phase + error.message))
     return facts
+
+
+def _load_lines(load: ExpertLoad) -> str:
+    rank = "" if load.busiest_rank is None else f", and the busiest rank {load.busiest_rank:.2f}x"
+    line = f"the busiest expert gets {load.busiest_expert:.2f}x an even share of the tokens{rank}"
+    forced = f"\n{FORCED_BALANCE}: the router's choices are ignored, so this is not the model's own workload"
+    return line + (forced if load.routing == "balanced" else "")
 
 
 def _compile_line(seen: Compilation) -> str:

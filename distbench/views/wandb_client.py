@@ -25,7 +25,7 @@ from distbench.results.record import GOOD_STATUSES, Failure, Result, WandbRun
 from distbench.results.store import RESULT_FILE, load_result, read_as_stored, save_result, without_secrets
 from distbench.views import metrics
 from distbench.views.tracking import MOST_TRACE_SECONDS, NOT_LOGGED_IN, REPLY, Ending, Upload, traces_of
-from distbench.views.wandb_labels import labels_of
+from distbench.views.wandb_labels import labels_of, run_name
 
 if TYPE_CHECKING:
     from wandb import Run
@@ -116,10 +116,7 @@ def _start(upload: Upload, result: Result, mode: Literal["online", "offline"], t
 
 
 def _name(result: Result) -> str:
-    config = result.config
-    parts = (result.model.name, config["task"], config["parallel"]["name"], config["compile"]["name"])
-    default = "-".join((*parts, config["precision"], f"x{result.environment.get('world_size', 1)}"))
-    return config["wandb"]["name"] or os.environ.get("WANDB_NAME") or default
+    return result.config["wandb"]["name"] or os.environ.get("WANDB_NAME") or run_name(result)
 
 
 def _follow(sent: _Sent, path: Path) -> Ending | None:

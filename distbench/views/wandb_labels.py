@@ -13,6 +13,7 @@ from pathlib import Path
 
 from distbench.config.keys import Role, is_among, what_is_measured
 from distbench.results.launches import Launch
+from distbench.results.meshes import mark_words
 from distbench.results.record import Result
 from distbench.results.setups import RANK_COUNTS, flatten, group_launches, workload_settings
 
@@ -36,7 +37,9 @@ def labels_of(result: Result) -> Labels:
     task, ranks = result.config["task"], asked["world_size"]
     workload = f"compare/{_slug(f'{setup.model}-{task}')}-{_digest(workload_settings(asked), result.digests)}"
     torch = setup.environment.get("versions.torch", "unknown")
-    name = " ".join([*_telling_words(result), f"({setup.model} x{ranks}"])
+    typed = _telling_words(result)
+    unsaid = [word for word in mark_words(asked) if word not in " ".join(typed).split()]
+    name = " ".join([*typed, *unsaid, f"({setup.model} x{ranks}"])
     return Labels(
         setup=f"{name}, torch {torch}, {_digest(asked, result.digests, setup.environment)})",
         settings=f"{name}, {_digest(asked, result.digests)})",
@@ -44,6 +47,15 @@ def labels_of(result: Result) -> Labels:
         contest=f"{workload}/x{ranks}",
         environment=f"{workload}/x{ranks}/{_slug(f'torch-{torch}')}-{_digest(setup.environment)}",
     )
+
+
+def run_name(result: Result) -> str:
+    """For a run that nobody has named, as llama-train-fsdp-tensor2-inductor-bf16-x8."""
+    config = result.config
+    mesh = (word.removeprefix("parallel.").removeprefix("routing") for word in mark_words(flatten(config)))
+    spread = (config["parallel"]["name"], *(word.replace("=", "") for word in mesh))
+    parts = (result.model.name, config["task"], *spread, config["compile"]["name"], config["precision"])
+    return "-".join((*parts, f"x{result.environment.get('world_size', 1)}"))
 
 
 def _telling_words(result: Result) -> list[str]:

@@ -11,7 +11,16 @@ from pathlib import Path
 from statistics import median
 
 from distbench.config.compose import load_config
-from distbench.results.record import Accuracy, Arm, Compilation, Failure, ModelFacts, RankFigures, Result
+from distbench.results.record import (
+    Accuracy,
+    Arm,
+    Compilation,
+    Failure,
+    ModelFacts,
+    RankFigures,
+    Result,
+    Sharding,
+)
 from distbench.results.store import as_json
 
 MIB = 2**20
@@ -78,9 +87,21 @@ def make_result(name="toy", *, eager_ms=100.0, compiled_ms=80.0, memory=1000 * M
     return result
 
 
+def meshed(ranks=4, tensor=1, context=1, expert=1, **more):
+    """A result with its live mesh. Each axis communicates as many MiB as it has ranks."""
+    asked = {"context": context, "tensor": tensor, "expert": expert}
+    degrees = {axis: size for axis, size in asked.items() if size > 1}
+    keys = {f"parallel.{axis}": size for axis, size in degrees.items()} | more.pop("keys", {})
+    result = make_result(ranks=ranks, keys=keys, **more)
+    axes = {"dp_shard": ranks // (tensor * context)} | degrees
+    sizes = {axis: size * MIB for axis, size in axes.items()}
+    result.sharding = Sharding("fsdp", ranks, 3, 1000, None, {}, axes, sizes, tensor > 1, tensor > 1)
+    return result
+
+
 def _arm(config, ranks, step_ms, memory, jitter):
     samples = [step_ms * (1 + jitter * place / 5) for place in (-5, 4, -3, 2, -1, 1, -2, 3, -4, 5)]
-    sequences = config["batch_size"] * ranks
+    sequences = config["batch_size"] * ranks // (config["parallel"]["tensor"] * config["parallel"]["context"])
     shares = {"parameters": 0.125, "gradients": 0.125, "optimizer": 0.25, "other": 0.5}
     return Arm(
         step_ms=median(samples),

@@ -1,7 +1,7 @@
 """What a report says, as plain text and numbers. The page and the Markdown only lay it out."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,15 @@ from distbench.config.keys import Role, short_key
 from distbench.results.health import diverging_loss, stalled_steps
 from distbench.results.labels import label_setups, varying_keys
 from distbench.results.launches import Launch
-from distbench.results.record import REDUCED_PASS, Bottleneck, Result
+from distbench.results.meshes import (
+    FORCED_BALANCE,
+    describe_bytes,
+    describe_mesh,
+    global_batch,
+    has_degrees,
+    mark_words,
+)
+from distbench.results.record import REDUCED_PASS, Bottleneck, Result, Sharding
 from distbench.results.setups import Setup, arm_figure, compile_seconds, group_launches, show
 from distbench.results.stats import LAUNCH_NOISE
 from distbench.views.report.standings import (
@@ -101,7 +109,12 @@ def describe(setup: Setup, arm: str | None = None) -> str:
     keys = [key for key in Role.SHOWN.keys if key in asked and not (arm == "eager" and only_compiles(key))]
     words = [f"{short_key(key)}={asked[key]}" if "." in key else str(asked[key]) for key in keys]
     batch = f"batch {asked.get('batch_size')} x {asked.get('seq_len')}"
-    return ", ".join(["tiny"] * (asked.get("size") == "tiny") + words + [batch])
+    return ", ".join(["tiny"] * (asked.get("size") == "tiny") + words + mark_words(asked) + [batch])
+
+
+def _sharding(setup: Setup) -> Sharding | None:
+    """Of a launch that has read its mesh from the live model."""
+    return next((r.sharding for r in (*setup.good, *setup.results) if r.sharding and r.sharding.axes), None)
 
 
 def entry_name(entry: Entry) -> str:
@@ -135,7 +148,20 @@ def lead_sentences(contest: Contest) -> list[str]:
     elif winner.memory and leanest:
         nearly = "" if leanest.memory == winner.memory else ", to within 1%"
         sentences.append(f"Least memory: the winner{nearly}, with {format_size(winner.memory)}.")
-    return [*sentences, *_cautions(winner)]
+    return [*sentences, *_mesh_sentences(contest), *_cautions(winner)]
+
+
+def _mesh_sentences(contest: Contest) -> Iterator[str]:
+    """On the same ranks, another mesh has another global batch, which its rate does not show."""
+    winner = contest.entries[0].setup
+    if has_degrees(winner.settings) and (sharding := _sharding(winner)):
+        yield f"The winner's mesh: {describe_mesh(sharding)}."
+    settings = [entry.setup.settings for entry in contest.entries]
+    sizes = sorted(set(filter(None, map(global_batch, settings))))
+    if len(sizes) > 1 and any(map(has_degrees, settings)) and (own := global_batch(winner.settings)):
+        yield f"The global batches differ, from {sizes[0]:,} to {sizes[-1]:,} rows. The winner's has {own:,}."
+    if winner.settings.get("routing") == "balanced":
+        yield f"Caution: these figures are with {FORCED_BALANCE}, which is not the model's own workload."
 
 
 def limit_sentence(contest: Contest, entry: Entry) -> str:
@@ -198,6 +224,10 @@ def table_columns(contents: Contents) -> list[Column]:
 
         return Column(title, medians(read), text.format, brief=brief)
 
+    def of_load(title: str, key: str) -> Column:
+        loads = medians(lambda result: getattr(result.expert_load, key, None))
+        return Column(title, loads, "{:.2f}x".format, brief=False)
+
     def speedup_text(figures: tuple[float, Any]) -> str:
         speedup, interval = figures
         return f"{speedup:.2f}x" + (" ({:.2f} to {:.2f})".format(*interval) if interval else "")
@@ -206,6 +236,10 @@ def table_columns(contents: Contents) -> list[Column]:
     found = (dict.fromkeys(finding.cause for finding, _ in findings_of(setup)) for setup in setups)
     causes = [", ".join(names).replace("_", " ") or None for names in found]
     by_sequence = any(contest.unit == "sequences/s" for contest in contents.contests)
+    split, shardings = any(has_degrees(setup.settings) for setup in setups), list(map(_sharding, setups))
+    meshes = [each and describe_mesh(each) for each in shardings]
+    traffic = [describe_bytes(each.axis_bytes) if each and each.axis_bytes else None for each in shardings]
+    batches = [global_batch(setup.settings) for setup in setups]
     # On a CPU the denominator is a measured rate, so the two kinds of MFU do not share a column.
     measured = [any(r.peak and r.peak.source == "measured" for r in setup.good) for setup in setups]
     mfus = [
@@ -222,6 +256,7 @@ def table_columns(contents: Contents) -> list[Column]:
         Column("setup", list(contents.labels.values()), numeric=False),
         Column("status", [setup.verdict for setup in setups], numeric=False),
         Column("ranks", [setup.settings.get("world_size") for setup in setups]),
+        *([Column("mesh", meshes, numeric=False), Column("global batch", batches)] if split else []),
         *of_arms("tokens/s", "tokens_per_s", rate_text, brief=True),
         *(of_arms("sequences/s", "sequences_per_s", rate_text, brief=True) if by_sequence else []),
         of_data("padding", "padding_share", "{:.1%}", brief=True),
@@ -235,6 +270,9 @@ def table_columns(contents: Contents) -> list[Column]:
         *of_arms("first token, ms", "ttft_ms", "{:,.1f}".format, brief=True),
         *of_arms("decode tokens/s", "decode_tokens_per_s", rate_text, brief=True),
         *mfus,
+        *([Column("bytes by axis, a rank and step", traffic, numeric=False, brief=False)] if split else []),
+        of_load("busiest expert, over an even share", "busiest_expert"),
+        of_load("busiest rank, over an even share", "busiest_rank"),
         of_data("labelled tokens", "labelled_share", "{:.1%}"),
         of_data("examples read", "examples", "{:,.0f}"),
         of_data("examples cut", "cut_examples", "{:,.0f}"),

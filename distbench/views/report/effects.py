@@ -5,13 +5,15 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import lru_cache
 from statistics import median
 
 from distbench.common.units import format_size
 from distbench.config.keys import short_key
 from distbench.results.health import is_emulated
-from distbench.results.setups import ABSENT, ARMS, Setup, show
+from distbench.results.meshes import ranks_a_batch
+from distbench.results.setups import ABSENT, ARMS, TENSOR_PLAN, Setup, show
 from distbench.views.report.contents import Contents
 from distbench.views.report.standings import EMULATED, Entry, margin_over, only_compiles, place_title
 
@@ -19,10 +21,14 @@ from distbench.views.report.standings import EMULATED, Entry, margin_over, only_
 _FOLLOWERS = {
     "world_size": ("nodes", "threads", "variables.OMP_NUM_THREADS"),
     "threads": ("variables.OMP_NUM_THREADS",),
+    "parallel.tensor": (TENSOR_PLAN,),
     "compile.name": ("compile.decompose_mm",),
 }
 # The other values of a key are held against one of these, or else against the smallest.
-_PLAIN_VALUES = (ABSENT, "null", "fsdp", "none", "stock", "auto", "default", "block", "synthetic", "train")
+_PLAIN_VALUES = (
+    *(ABSENT, "null", "fsdp", "none", "stock", "auto", "default", "block"),
+    *("synthetic", "train", "learned"),
+)
 
 
 @dataclass
@@ -42,6 +48,7 @@ class Effect:
     pairs: int = 0
     arms: dict[str, list[tuple[Entry, Entry]]] = field(default_factory=lambda: {arm: [] for arm in ARMS})
     failures: Counter[str] = field(default_factory=Counter)
+    batch_ratio: Fraction = Fraction(1)  # by which a degree changes the global batch
 
     def speed(self, arm: str) -> Cell:
         margins = [margin_over(after, before) for before, after in self.arms[arm]]
@@ -73,6 +80,8 @@ class Effect:
         said = [f"{what} in {count} of {self.pairs} pair(s)" for what, count in self.failures.items()]
         entries = (entry for pairs in self.arms.values() for pair in pairs for entry in pair)
         said += [EMULATED] * any(is_emulated(entry.setup.settings) for entry in entries)
+        if self.batch_ratio != 1:
+            said.append(f"the global batch is {self.batch_ratio} as large, on fewer data-parallel ranks")
         return "; ".join(said + ["the work differs"] * (self.workloads[0] != self.workloads[1]))
 
 
@@ -121,6 +130,7 @@ def find_effects(contents: Contents) -> list[Effect]:
             )
         effect = effects[order]
         effect.pairs += 1
+        effect.batch_ratio = Fraction(ranks_a_batch(before.settings), ranks_a_batch(after.settings))
         for setup, value in ((before, old), (after, new)):
             if setup.broken:
                 effect.failures[f"{value} ended as {setup.status}"] += 1
