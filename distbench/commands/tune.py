@@ -7,13 +7,15 @@ from distbench.config.command_line import Settings, keys_parser
 from distbench.config.grid import whole_number
 from distbench.errors import EXIT_FAILED, EXIT_GOOD, BadInput
 from distbench.jobs.booking import SLURM_KEYS, Slurm, add_slurm_options
+from distbench.results.meshes import DEGREE_KEYS
 from distbench.search.advice import print_advice
 from distbench.search.request import Request, read_request
-from distbench.search.space import Choices, take_choices
+from distbench.search.space import Choices, take_choices, takes_degrees
 from distbench.search.tune import Limits, tune
 
 _DESCRIPTION = """\
-Searches batch_size, checkpointing, parallel.reshard_after_forward, the HSDP shape, model.wrap and recipe.
+Searches batch_size, checkpointing, parallel.reshard_after_forward, the HSDP shape, model.wrap, recipe,
+and the degrees parallel.tensor, parallel.context and parallel.expert.
 It plans the candidates, measures the most promising, and checks the winner's accuracy.
 Any of those keys that you set stays as it is; KEY=A,B limits the search to those values.
 
@@ -38,6 +40,8 @@ def parse(arguments: Sequence[str]) -> tuple[Request, Choices, Limits, Slurm | N
         typed.setdefault("recipe", ["tuned"])
     # Each searched key has one of its values for now, since the rules of the others may depend on it.
     first = {key: values[-1] for key, values in typed.items() if key != "parallel.replicate"}
+    if "parallel" in typed and any(first.get(key, "1") != "1" for key in DEGREE_KEYS):
+        first["parallel"] = max(typed["parallel"], key=lambda name: takes_degrees(name, trains=True))
     request = read_request(settings | first, files)
     if request.config.accuracy is not True:
         raise BadInput("tune decides which runs check accuracy; drop that key")

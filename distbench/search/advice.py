@@ -12,6 +12,7 @@ from distbench.common.console import make_console, make_table, plain, print_line
 from distbench.common.secrets import redact
 from distbench.common.units import format_size
 from distbench.config.command_line import Settings, as_words
+from distbench.results.meshes import FORCED_BALANCE
 from distbench.search.search import NEGLIGIBLE, Candidate
 from distbench.search.trials import Measured
 
@@ -58,8 +59,8 @@ def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
         return Advice(
             measured=False, notes=["The hardware lacks a rate, so its plans have no time to rank by."]
         )
-    ranking = []
-    for each in [best, *(other for other in candidates if other is not best)][:_SHOWN_PLANS]:
+    ranking, shown = [], [best, *(other for other in candidates if other is not best)][:_SHOWN_PLANS]
+    for each in shown:
         tied = each.rate >= _PLAN_RESOLUTION * best.rate
         verdict = "winner" if each is best else "tied" if tied else "slower"
         figures = each.plan.tokens_per_s, each.plan.step_ms, each.plan.peak_memory_bytes
@@ -70,7 +71,19 @@ def from_plans(candidates: Sequence[Candidate], start: list[str]) -> Advice:
         "every figure is an estimate, nothing was measured, and accuracy is unchecked. "
         "Estimates within 5% are tied, and of those within 2% of the fastest, the leanest wins."
     )
-    return Advice(False, ranking[0].command, "unchecked", ranking, notes=[note])
+    notes = [note, *_mesh_notes(shown)]
+    if any(each.settings.get("parallel.expert", "1") != "1" for each in shown):
+        notes.append("A plan loads all experts evenly. A real router does not, which costs time and memory.")
+    return Advice(False, ranking[0].command, "unchecked", ranking, notes=notes)
+
+
+def _mesh_notes(shown: Sequence[Candidate]) -> list[str]:
+    notes = []
+    if any(each.ranks_a_batch > 1 for each in shown):
+        notes.append("batch_size is for each data-parallel rank: tensor and context ranks share their batch.")
+    if shown[0].plan.config.get("routing") == "balanced":
+        notes.append(f"Every figure is with {FORCED_BALANCE}, which is not the model's own workload.")
+    return notes
 
 
 def from_trials(trials: Sequence[Measured], start: list[str], memory_limit: int | None, root: Path) -> Advice:
@@ -85,6 +98,7 @@ def from_trials(trials: Sequence[Measured], start: list[str], memory_limit: int 
     notes = ["Speeds are measured, of the compiled arm if there is one. Memory is the larger arm's."]
     if any(placing.verdict == "tied" for placing in ranking):
         notes.append("Tied candidates are within the noise between launches.")
+    notes += _mesh_notes([trial.candidate for trial in trials])
     notes.append(f"The runs are in {root}")
     if not (won and check):
         return Advice(True, ranking=ranking, notes=["No candidate ran within the limits and passed.", *notes])

@@ -25,15 +25,28 @@ class Candidate:
     plan: Plan
 
     @property
+    def ranks_a_batch(self) -> int:
+        parallel = self.plan.config.get("parallel", {})
+        return parallel.get("tensor", 1) * parallel.get("context", 1)
+
+    @property
     def rate(self) -> float:
         """Estimated sequences a second and rank, which every model has, unlike tokens."""
-        config = self.plan.config
-        return 1000 * config["batch_size"] * config["grad_accum"] / (self.plan.step_ms or math.inf)
+        rows = self.plan.config["batch_size"] * self.plan.config["grad_accum"]
+        return 1000 * rows / self.ranks_a_batch / (self.plan.step_ms or math.inf)
 
     @property
     def merit(self) -> tuple[bool, float]:
         """While nothing fits, less memory is the way up."""
         return self.plan.fits, self.rate if self.plan.fits else -self.plan.peak_memory_bytes
+
+
+def best_distinct(candidates: Iterable[Candidate]) -> list[Candidate]:
+    """Best first. Settings without an effect, such as resharding a model of one unit, give the same plan."""
+    distinct: dict[object, Candidate] = {}
+    for each in sorted(candidates, key=lambda each: each.merit, reverse=True):
+        distinct.setdefault((each.plan.peak_memory_bytes, each.plan.step_ms, each.rate), each)
+    return list(distinct.values())
 
 
 @dataclass
@@ -42,27 +55,30 @@ class Search:
     plan_of: Callable[[Settings], Plan]
     longest_step_ms: float = math.inf  # a batch is not enlarged beyond it
     map_each: Callable[..., Iterable[Any]] = map  # it may plan several families at once
+    start: Position | None = None  # of a climb; by default the first of each axis
     seen: dict[Position, Candidate | BadInput] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
         return math.prod(map(len, self.axes))
 
-    def run(self) -> list[Candidate]:
-        """All that were planned, best first. Raises BadInput if none can work."""
-        if self.size <= MOST_PLANNED_WHOLE:
+    def can_start(self) -> bool:
+        return self._at(self.start or (0,) * len(self.axes)) is not None
+
+    def run(self, whole: bool = True) -> list[Candidate]:
+        """All that were planned, best first. Raises BadInput if none can work.
+
+        Without `whole`, even a small space is climbed.
+        """
+        if whole and self.size <= MOST_PLANNED_WHOLE:
             families = itertools.product(*(range(len(axis)) for axis in self.axes[1:]))
             list(self.map_each(self._all_batches, families))
         else:
             self._climb()
-        planned = [self._at(position) for position in self._best_first(sorted(self.seen))]
+        planned = best_distinct(filter(None, map(self._at, sorted(self.seen))))
         if not planned:
             raise next(error for _, error in sorted(self.seen.items()) if isinstance(error, BadInput))
-        # Settings without an effect, such as resharding when the model is one unit, give the same plan.
-        distinct: dict[object, Candidate] = {}
-        for each in filter(None, planned):
-            distinct.setdefault((each.plan.peak_memory_bytes, each.plan.step_ms, each.rate), each)
-        return list(distinct.values())
+        return planned
 
     def _at(self, position: Position) -> Candidate | None:
         if position not in self.seen:
@@ -101,8 +117,9 @@ class Search:
 
     def _climb(self) -> None:
         """Changes one setting at a time, until the best families have no neighbour left to try."""
-        start = (0,) * (len(self.axes) - 1)
-        settled = {start: self._settle(0, start)}
+        first = self.start or (0,) * len(self.axes)
+        start = first[1:]
+        settled = {start: self._settle(first[0], start)}
         expanded: set[Position] = set()
         while due := [
             position

@@ -1,18 +1,97 @@
 """The settings that `tune` chooses among. A key that the user typed keeps the value, or values, typed."""
 
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
 from distbench.config.command_line import Settings
 from distbench.config.compose import sweep_values
+from distbench.config.degrees import check_divides, divisors, ranks_for
 from distbench.config.grid import whole_number
 from distbench.config.keys import Role
-from distbench.config.schema import Config
-from distbench.config.strategies import SHARDED
+from distbench.config.schema import DEGREES, Config
+from distbench.config.strategies import SHARDED, STRATEGIES
 from distbench.errors import BadInput
+from distbench.results.meshes import DEGREE_KEYS
 
 MOST_VALUES = 64  # of one key
 _LARGEST_BATCH = 2**24
 _DEFAULT_BATCHES = [2**power for power in range(11)]
 Axis = list[Settings]  # alternatives
 Choices = dict[str, list[str]]
+
+
+class Degrees(NamedTuple):
+    tensor: int = 1
+    context: int = 1
+    expert: int = 1
+
+    @property
+    def ranks_a_batch(self) -> int:
+        return self.tensor * self.context
+
+
+NO_DEGREES = Degrees()
+
+
+@dataclass(frozen=True)
+class Space:
+    """The meshes that the ranks and the batch allow. Only a plan tells whether the model does."""
+
+    config: Config
+    typed: Choices
+    world_size: int
+    node_size: int
+    global_batch: int | None
+
+    def axes(self, mesh: Degrees) -> list[Axis]:
+        return find_axes(self.config, self.typed, self.world_size, self.node_size, self.global_batch, mesh)
+
+    def refusal(self, mesh: Degrees) -> BadInput | None:
+        try:
+            self.axes(mesh)
+        except BadInput as error:
+            return error
+        return None
+
+    @property
+    def free_axes(self) -> list[str]:
+        return [axis for axis in DEGREES if f"parallel.{axis}" not in self.typed]
+
+    @property
+    def asked(self) -> list[Degrees]:
+        """Each combination of the typed degrees, with the others at 1."""
+        values = (map(int, self.typed.get(key, ["1"])) for key in DEGREE_KEYS)
+        return list(itertools.starmap(Degrees, itertools.product(*values)))
+
+    def starts(self) -> list[Degrees]:
+        """The meshes that were asked for. Raises BadInput if there is none.
+
+        One with more data-parallel ranks than the global batch allows gives way to the nearest with fewer.
+        """
+        starts = []
+        for mesh in (mesh for mesh in self.asked if self.world_size % math.prod(mesh) == 0):
+            pairs = itertools.product(self._degrees(mesh, "tensor"), self._degrees(mesh, "context"))
+            wider = (Degrees(*pair, mesh.expert) for pair in pairs)
+            suited = [each for each in wider if not self.refusal(each)]
+            least = min((each.ranks_a_batch for each in suited), default=0)
+            starts += [each for each in suited if each.ranks_a_batch == least]
+        if not starts and (refusal := self.refusal(self.asked[0])):
+            raise refusal
+        return starts
+
+    def above(self, mesh: Degrees, axis: str) -> Iterator[Degrees]:
+        """The meshes that differ from this one in a larger degree of one axis, the smallest first."""
+        larger = (mesh._replace(**{axis: n}) for n in self._degrees(mesh, axis) if n > getattr(mesh, axis))
+        return (each for each in larger if not self.refusal(each))
+
+    def _degrees(self, mesh: Degrees, axis: str) -> list[int]:
+        if axis not in self.free_axes or (axis == "context" and not self.config.trains):
+            return [getattr(mesh, axis)]
+        # Tensor ranks talk in every layer, which the network between nodes is too slow for.
+        return divisors(self.node_size if axis == "tensor" else self.world_size)
 
 
 def take_choices(settings: Settings, config_dir: str | None) -> Choices:
@@ -27,14 +106,25 @@ def take_choices(settings: Settings, config_dir: str | None) -> Choices:
     for key, values in choices.items():
         if not 0 < len(values) <= MOST_VALUES:
             raise BadInput(f"tune takes from 1 to {MOST_VALUES} values of {key}")
+    for key in choices.keys() & DEGREE_KEYS:
+        choices[key] = list(map(str, sorted({whole_number(key, text) for text in choices[key]})))
     return choices
 
 
 def find_axes(
-    config: Config, typed: Choices, world_size: int, node_size: int, global_batch: int | None
+    config: Config,
+    typed: Choices,
+    world_size: int,
+    node_size: int,
+    global_batch: int | None,
+    mesh: Degrees = NO_DEGREES,
 ) -> list[Axis]:
-    """The first axis is the batch, smallest first. The others start with the likeliest value."""
-    strategies = _strategies(config, typed, world_size, node_size)
+    """Those of one mesh. The first is the batch, smallest first. The others start with the likeliest one."""
+    parallel = replace(config.parallel, tensor=mesh.tensor, context=mesh.context, expert=mesh.expert)
+    for axis, degree in parallel.degrees.items():
+        check_divides(axis, degree, ranks_for(axis, parallel, world_size, 1))
+    degrees = {key: str(n) for key, n in zip(DEGREE_KEYS, mesh, strict=True) if n > 1 or key in typed}
+    strategies = [each | degrees for each in _strategies(config, typed, world_size, node_size, mesh)]
     shards = world_size > 1 and any(each["parallel"] in SHARDED for each in strategies)
     usual = {
         "checkpointing": ["none", "selective", "full"] if config.trains else [],
@@ -46,19 +136,21 @@ def find_axes(
         axes.append([{"model.wrap": text} for text in typed["model.wrap"]])
     elif shards:
         axes.append([{}, *({"model.wrap": name} for name in ("size", "root") if name != config.model.wrap)])
-    return [_batches(config, typed, world_size, global_batch), strategies, *filter(None, axes)]
+    batches = _batches(config, typed, world_size // mesh.ranks_a_batch, global_batch)
+    return [batches, strategies, *filter(None, axes)]
 
 
-def _batches(config: Config, typed: Choices, world_size: int, global_batch: int | None) -> Axis:
+def _batches(config: Config, typed: Choices, dp_size: int, global_batch: int | None) -> Axis:
     sizes = sorted(
         {whole_number("batch_size", text, 1, _LARGEST_BATCH) for text in typed.get("batch_size", ())}
     )
     if global_batch is None:
         return [{"batch_size": str(size)} for size in sizes or _DEFAULT_BATCHES]
-    each, left_over = divmod(global_batch, world_size)
+    each, left_over = divmod(global_batch, dp_size)
     if left_over:
-        raise BadInput(f"global_batch_size={global_batch} cannot be split evenly over {world_size} ranks")
-    sizes = [size for size in sizes or range(1, each + 1) if each % size == 0]
+        ranks = f"{dp_size} data-parallel ranks"
+        raise BadInput(f"global_batch_size={global_batch} cannot be split evenly over {ranks}")
+    sizes = [size for size in sizes or divisors(each) if each % size == 0]
     if not config.trains:
         sizes = [size for size in sizes if size == each]
     if not sizes:
@@ -66,10 +158,15 @@ def _batches(config: Config, typed: Choices, world_size: int, global_batch: int 
     return [{"batch_size": str(size), "grad_accum": str(each // size)} for size in sizes]
 
 
-def _strategies(config: Config, typed: Choices, world_size: int, node_size: int) -> Axis:
+def takes_degrees(name: str, trains: bool) -> bool:
+    """False only if it certainly does not. A user's own file may have any strategy."""
+    return name not in STRATEGIES or STRATEGIES[name].takes_degrees or (name == "none" and not trains)
+
+
+def _strategies(config: Config, typed: Choices, world_size: int, node_size: int, mesh: Degrees) -> Axis:
     # A group smaller than a node would leave fast links idle and send more over the network.
     unit = node_size if world_size > node_size else 1
-    shapes = [n for n in range(2, world_size // 2 + 1) if world_size % (n * unit) == 0]
+    shapes = [n for n in divisors(world_size)[1:-1] if world_size // n % math.lcm(unit, math.prod(mesh)) == 0]
     replicas = typed.get("parallel.replicate") or [str(count) for count in shapes]
     if "parallel" in typed:
         names = typed["parallel"]
@@ -79,6 +176,8 @@ def _strategies(config: Config, typed: Choices, world_size: int, node_size: int)
         names = [config.parallel.name, *(["hsdp"] if config.parallel.name == "fsdp" and replicas else [])]
     if "parallel.replicate" in typed and "hsdp" not in names:
         raise BadInput("parallel.replicate needs parallel=hsdp")
+    if mesh != NO_DEGREES:  # if none takes them, the plan says so
+        names = [name for name in names if takes_degrees(name, config.trains)] or names
     return [
         {"parallel": name} | shape
         for name in names

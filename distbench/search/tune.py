@@ -11,7 +11,7 @@ from distbench.common.processes import share_cores, usable_cpus
 from distbench.config.command_line import ConfigFiles, Settings, as_words
 from distbench.errors import BadInput
 from distbench.jobs.booking import Slurm
-from distbench.jobs.checker import Checker
+from distbench.jobs.checker import MOST_RANKS_A_CORE, Checker
 from distbench.jobs.local import run_to_log
 from distbench.jobs.points import (
     Point,
@@ -27,16 +27,16 @@ from distbench.jobs.summary import status_line
 from distbench.jobs.supervise import Interruption
 from distbench.results.record import Result
 from distbench.search import advice
+from distbench.search.meshes import MeshSearch
 from distbench.search.planner import Planner
 from distbench.search.remedies import find_remedies
 from distbench.search.request import Request
-from distbench.search.search import Candidate, Search
-from distbench.search.space import Choices, find_axes
+from distbench.search.search import Candidate
+from distbench.search.space import Choices, Space
 from distbench.search.trials import run_trials
 
 _AT_A_TIME_ON_SLURM = 4
 _STEPS_A_RUN = 25  # with warm-up and probes, in both arms
-_MOST_RANKS_A_CORE = 4
 
 
 @dataclass(frozen=True)
@@ -52,21 +52,25 @@ def tune(request: Request, typed: Choices, limits: Limits, slurm: Slurm | None) 
     if slurm and not all(map(shutil.which, ("sbatch", "squeue", "scancel"))):
         raise BadInput("nodes=N measures through SLURM, which is not on the PATH; world_size=N only plans")
     measures = slurm is not None or request.is_local
-    world_size = _world_size(request, slurm)
+    world_size = _world_size(request, typed, slurm)
+    # A degree that a file of the user's sets is as fixed as one that was typed.
+    typed = {f"parallel.{axis}": [str(n)] for axis, n in request.config.parallel.degrees.items()} | typed
     fixed = {key: text for key, text in request.settings.items() if key not in typed}
     request = replace(request, settings=fixed)
     node_size = min(world_size, int(request.hardware.get("gpus_per_node", 8 if not measures else world_size)))
-    axes = find_axes(request.config, typed, world_size, node_size, limits.global_batch)
+    space = Space(request.config, typed, world_size, node_size, limits.global_batch)
+    space.starts()  # refuses at once what no mesh can suit
 
     with Planner(request, world_size, limits.memory, measures) as planner:
         # At a fixed global batch, a larger batch makes no step longer.
         bounded = measures and not limits.global_batch
         longest_ms = 1000 * limits.budget_s / limits.runs / _STEPS_A_RUN if bounded else float("inf")
-        search = Search(axes, planner.plan, longest_ms, planner.map)
+        search = MeshSearch(space, planner.plan, longest_ms, planner.map)
         planned = search.run()
         fitting = [candidate for candidate in planned if candidate.plan.fits]
         remedies = [] if fitting else find_remedies(planned[0], planner, limits.global_batch)
-    say(f"planned {len(search.seen)} of {search.size} candidates; {len(fitting)} distinct ones fit")
+    meshes = f" on {len(search.meshes)} meshes" if len(search.meshes) > 1 else ""
+    say(f"planned {search.planned} of {search.size} candidates{meshes}; {len(fitting)} distinct ones fit")
 
     command = _command_start(request, slurm, world_size, node_size)
     if not fitting:
@@ -89,7 +93,7 @@ def tune(request: Request, typed: Choices, limits: Limits, slurm: Slurm | None) 
     return advice.from_trials(trials, command, limits.memory, root)
 
 
-def _world_size(request: Request, slurm: Slurm | None) -> int:
+def _world_size(request: Request, typed: Choices, slurm: Slurm | None) -> int:
     if slurm is not None:
         if request.is_local and request.config.device != "cpu":
             raise BadInput("add hardware=NAME, so that candidates are planned for the cluster's GPUs")
@@ -98,11 +102,13 @@ def _world_size(request: Request, slurm: Slurm | None) -> int:
         if request.world_size is None:
             raise BadInput("hardware=NAME needs world_size=N; to measure on this machine, drop hardware")
         return request.world_size
+    replicas = typed.get("parallel.replicate") if request.config.parallel.degrees else None
+    shape = {"parallel": "hsdp", "parallel.replicate": replicas[-1]} if replicas else {}
     with Checker(request.files) as checker:
-        [point] = compose_points([request.settings], request.files)
+        [point] = compose_points([request.settings | shape], request.files)
         devices = checker.count_devices(point.config)
         world_size = request.world_size or checker.with_nproc(point).nproc or 1
-    if world_size > (devices or _MOST_RANKS_A_CORE * usable_cpus()):
+    if world_size > (devices or MOST_RANKS_A_CORE * usable_cpus()):
         raise BadInput(f"this machine cannot run {world_size} ranks; to rank by the plan, add hardware=NAME")
     return world_size
 
