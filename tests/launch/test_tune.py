@@ -11,8 +11,8 @@ from distbench.config.compose import load_config
 TOY = ("model=toy", "model.wrap=auto", "parallel.reshard_after_forward=true", "wandb.mode=disabled")
 
 
-def tune(folder, *keys):
-    launch = Launch(folder, *DISTBENCH, "tune", "--json", *TOY, *keys).finish()
+def tune(folder, *keys, model=TOY):
+    launch = Launch(folder, *DISTBENCH, "tune", "--json", *model, *keys).finish()
     launch.advice = json.loads(launch.output[launch.output.index("{\n") :])
     return launch
 
@@ -44,9 +44,16 @@ def nested_units(folder):
     return tune(folder, "hardware=h100", "world_size=2", "checkpointing=none,full", *keys)
 
 
+def long_rows(folder):
+    """A row of its own takes a rank nearly 15 MiB."""
+    keys = ("model=llama", "size=tiny", "seq_len=2048", "global_batch_size=2", "memory_limit=12MiB")
+    keys += ("batch_size=1", "checkpointing=full", "recipe=stock", "parallel.tensor=1")
+    return tune(folder, "hardware=h100", "world_size=2", *keys, model=TOY[1:])
+
+
 @pytest.fixture(scope="module")
 def outcome(request, tmp_path_factory):
-    scenarios = {scenario.__name__: scenario for scenario in (measured, planned, too_large, nested_units)}
+    scenarios = {each.__name__: each for each in (measured, planned, too_large, nested_units, long_rows)}
     return run_together(selected(scenarios, request), tmp_path_factory.mktemp("tune"), at_once=2)
 
 
@@ -81,6 +88,14 @@ def test_what_could_not_be_compiled_is_no_candidate(outcome, name):
     launch = outcome(name)
     assert "checkpointing=none" in launch.advice["command"]
     assert len(launch.advice["ranking"]) == 1
+
+
+@pytest.mark.parametrize("name", ["long_rows"])
+def test_a_degree_is_found_where_only_it_fits_and_keeps_the_global_batch(outcome, name):
+    launch = outcome(name)
+    config = load_config(shlex.split(launch.advice["command"])[3:])
+    assert (config.parallel.degrees, config.batch_size, config.grad_accum) == ({"context": 2}, 1, 2)
+    assert "expert" not in launch.output  # which the model has refused
 
 
 @pytest.mark.parametrize("name", ["too_large"])
