@@ -12,7 +12,7 @@ from distbench.common.console import make_console, make_table, plain, print_line
 from distbench.common.secrets import redact
 from distbench.common.units import format_size
 from distbench.config.command_line import Settings, as_words
-from distbench.results.meshes import FORCED_BALANCE
+from distbench.results.meshes import DEGREE_KEYS, FORCED_BALANCE
 from distbench.search.search import NEGLIGIBLE, Candidate
 from distbench.search.trials import Measured
 
@@ -140,6 +140,7 @@ def _table(advice: Advice) -> Table:
         table.add_column(label + name, justify="right", width=11)
     for each in placings:
         shown = as_words({key: each.settings[key] for key in differing if key in each.settings})
+        shown = shown or [f"{key}=1" for key in differing if key in DEGREE_KEYS]
         numbers = [f"{value:,.1f}" if value else "-" for value in (each.tokens_per_s, each.step_ms)]
         memory = format_size(each.peak_memory_bytes) if each.peak_memory_bytes else "-"
         table.add_row(each.verdict, plain(redact(" ".join(shown))), *numbers, memory)

@@ -11,7 +11,7 @@ import pytest
 from distbench.commands.tune import parse
 from distbench.config.compose import load_config
 from distbench.errors import BadInput
-from distbench.search.advice import from_plans
+from distbench.search.advice import from_plans, print_advice
 from distbench.search.meshes import MeshSearch
 from distbench.search.remedies import find_remedies
 from distbench.search.search import Candidate, Search
@@ -166,6 +166,17 @@ def test_the_winners_command_has_its_degrees_and_the_notes_say_what_they_mean():
     config = load_config(advice.command.split()[2:])
     assert (config.parallel.degrees, config.batch_size, config.grad_accum) == ({"context": 8}, 1, 2)
     assert "for each data-parallel rank" in advice.notes[1]
+
+
+def test_a_row_that_differs_only_in_having_no_degree_says_so(capsys):
+    plain = {"parallel": "fsdp", "batch_size": "1"}
+    found = [
+        Candidate(each, Cluster(experts=2).plan(each)) for each in (plain, plain | {"parallel.expert": "2"})
+    ]
+    print_advice(from_plans(found, ["distbench"]), as_json=False)
+    text = capsys.readouterr().out
+    assert "winner  parallel.expert=1" in text and "slower  parallel.expert=2" in text
+    assert "A plan loads all experts evenly" in text
 
 
 def remedies(cluster, global_batch=None, **typed):
