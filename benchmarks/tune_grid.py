@@ -23,7 +23,7 @@ FIXED = (
     "model=llama size=tiny model.config.vocab_size=4096 model.config.hidden_size=128 seq_len=256 "
     "model.config.intermediate_size=512 model.config.num_hidden_layers=4 device=cpu nproc=2 compile=none "
     "steps=10 parallel=fsdp parallel.reshard_after_forward=true model.wrap=[LlamaDecoderLayer] "
-    "wandb.mode=disabled"
+    "parallel.tensor=1 parallel.context=1 parallel.expert=1 wandb.mode=disabled"
 )
 MEMORY_LIMIT = "100MiB"  # it rules out the settings that would be fastest
 

@@ -279,8 +279,9 @@ def _describe_trial(check: Check, trial: Trial, outcome: TrialResult, had_dropou
             "dropout, which accuracy=only switches off" if everywhere else "dropout against fp64"
         )
     if outcome.tipped:
+        whose = "the split model" if trial.workload.split.axes else "the compiled arm"
         accuracy.notes.append(
-            f"{outcome.tipped} tensor(s) of the compiled arm were off on the first batch and right on "
+            f"{outcome.tipped} tensor(s) of {whose} were off on the first batch and right on "
             "another, as when rounding tips a router"
         )
     if outcome.nudged and trial.workload.precision.products != torch.float32:

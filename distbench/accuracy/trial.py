@@ -35,6 +35,8 @@ from distbench.workload.tasks.task import Leader
 from distbench.workload.tasks.train import Training
 
 REFERENCE, MOVED_REFERENCE = "fp64", "fp64 after a step"
+# A small batch of a split mixture tips in about two cases of five.
+_FURTHER_BATCHES, _BATCHES_WHEN_SPLIT = 2, 8
 _NUDGE = 8 * torch.finfo(torch.float32).eps
 
 
@@ -72,7 +74,7 @@ class TrialResult:
     judged: list[Judged]
     nudged: bool  # the baseline ran again: in fp32 with its weights nudged, and else on whole rows
     tokens: list[list[int]] | None
-    tipped: int = 0  # tensors of the compiled arm that failed on the first batch alone
+    tipped: int = 0  # tensors that failed on the first batch, and passed on another
 
 
 def make_yardstick(trial: Trial, reference: Reference, harness: Harness) -> Yardstick:
@@ -106,31 +108,42 @@ def judge_trial(trial: Trial, arms: Sequence[str], yardstick: Yardstick, harness
 
 
 def forgive_tips(trial: Trial, outcome: TrialResult, harness: Harness) -> TrialResult:
-    """Gives a compiled arm that fails in half precision two more batches, at the same tolerance.
+    """Gives an arm that fails in half precision more batches, at the same tolerance.
 
-    It rounds otherwise than the baseline, and so may send a token to another expert. That spoils a few
-    gradients of one batch, whereas a fault spoils the same ones in all.
+    A compiled or a split arm rounds otherwise than the baseline, and so may send a token to another expert.
+    That spoils a few gradients of one batch, whereas a fault spoils the same ones in all.
     """
-    *others, last = outcome.judged
+    workload, judged = trial.workload, {(each.arm, each.against): each for each in outcome.judged}
 
-    def fails(readings: list[Reading]) -> bool:
-        return any(harness.ranks.gather(bool(failures(readings))))
+    def unsettled() -> list[str]:
+        arms = {each.arm for each in judged.values() if failures(each.readings)}
+        if (
+            workload.config.trains and ("eager", MOVED_REFERENCE) not in judged
+        ):  # it waits for a batch that passes
+            arms.add("eager")
+        arms = arms.union(*harness.ranks.gather(arms))
+        return [arm for arm in workload.config.arms if arm in arms]
 
-    half = trial.workload.precision.products != torch.float32
-    if not half or last.arm != "compiled" or fails([r for each in others for r in each.readings]):
+    arms = unsettled()
+    if workload.precision.products == torch.float32 or ("eager" in arms and not workload.split.axes):
         return outcome
-    readings = last.readings
-    for step in (1, 2):
-        if not fails(readings):
+    for step in range(1, 1 + (_BATCHES_WHEN_SPLIT if workload.split.axes else _FURTHER_BATCHES)):
+        if not arms:
             break
         other = replace(trial, step=step)
-        [again] = judge_trial(other, ["compiled"], _fresh_yardstick(other, harness), harness).judged
-        passed = {reading.tensor: reading for reading in again.readings if reading.excess <= 1}
-        readings = [passed.get(r.tensor, r) if 1 < r.excess < math.inf else r for r in readings]
-    if fails(readings):
+        for again in judge_trial(other, arms, _fresh_yardstick(other, harness), harness).judged:
+            passed = {reading.tensor: reading for reading in again.readings if reading.excess <= 1}
+            so_far = judged.get((again.arm, again.against), again).readings
+            readings = [passed.get(r.tensor, r) if 1 < r.excess < math.inf else r for r in so_far]
+            judged[again.arm, again.against] = replace(again, readings=readings)
+        arms = unsettled()
+    if arms:
         return outcome
-    tipped = set().union(*harness.ranks.gather(failures(last.readings)))
-    return replace(outcome, judged=[*others, replace(last, readings=readings)], tipped=len(tipped))
+    tipped = set().union(
+        *harness.ranks.gather(set().union(*(failures(each.readings) for each in outcome.judged)))
+    )
+    in_order = sorted(judged.values(), key=lambda each: each.arm != "eager")
+    return replace(outcome, judged=in_order, tipped=len(tipped))
 
 
 def _fresh_yardstick(trial: Trial, harness: Harness) -> Yardstick:

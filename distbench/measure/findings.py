@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from statistics import median, median_low
 
+from distbench.config.degrees import divisors
 from distbench.config.schema import Config
 from distbench.measure.profile import Traced, own_ms
 from distbench.measure.timing import TimedStep
@@ -80,7 +81,7 @@ def from_traces(traces: Sequence[Traced], result: Result, config: Config) -> lis
         return []
     step = f"a traced {faster_arm(result)[0]} step"
     return [
-        *_stragglers(traces, step, result.environment["hosts"]),
+        *_stragglers(traces, step, result),
         *_exposed_communication(traces, step, result, config),
         *_optimizer(traces, step, config),
     ]
@@ -92,18 +93,24 @@ def _slow_ranks(traced: Traced) -> set[int]:
     return {rank for rank, step in enumerate(traced.by_rank) if own_ms(step) >= least}
 
 
-def _stragglers(traces: Sequence[Traced], step: str, hosts: list[str]) -> Iterator[Bottleneck]:
+def _stragglers(traces: Sequence[Traced], step: str, result: Result) -> Iterator[Bottleneck]:
     if not (slow := set.intersection(*map(_slow_ranks, traces))):
         return
+    hosts, load = result.environment["hosts"], result.expert_load
     own = [median(own_ms(traced.by_rank[rank]) for traced in traces) for rank in range(len(hosts))]
     worst, *others = sorted(slow, key=lambda rank: -own[rank])
     too = f", and {len(others)} more rank(s) are slow too" if others else ""
+    remedy = f"look for other load or a throttled device on {_some(sorted({hosts[rank] for rank in slow}))}"
+    if load and (load.busiest_rank or 0) >= _STRAGGLING:
+        remedy = (
+            f"the router sends a rank up to {load.busiest_rank:.2f} times its share of the tokens, so try "
+            f"routing=balanced before you {remedy}"
+        )
     yield Bottleneck(
         "straggler",
         f"rank {worst} on {hosts[worst]} holds the others up: it needs {own[worst]:,.1f} ms for its own work "
         f"in {step}, and a typical rank {median_low(own):,.1f} ms{too}",
-        f"look for other load or a throttled device on {_some(sorted({hosts[rank] for rank in slow}))}; "
-        f"profile=true writes trace-rank{worst}.json",
+        f"{remedy}; profile=true writes trace-rank{worst}.json",
     )
 
 
@@ -114,22 +121,35 @@ def _exposed_communication(
     shares = [min(each.exposed_communication_ms / each.step_ms for each in t.by_rank) for t in traces]
     if min(shares) < _EXPOSED_SHARE or len(traces[0].by_rank) == 1:
         return
-    parallel, keys = config.parallel, []
-    if config.trains and config.grad_accum > 1 and parallel.sync_micro_steps:
-        keys.append("parallel.sync_micro_steps=false")
-    if parallel.traits.shards and not config.trains:
-        keys.append("parallel=none")
-    elif parallel.traits.shards and parallel.reshard_after_forward:
-        keys.append("parallel.reshard_after_forward=false")
-    if parallel.name == "fsdp" and result.environment["nodes"] > 1:
-        keys.append("parallel=hsdp")
-    keys.append(f"batch_size={2 * config.rows}")
+    keys = _against_communication(result, config)
     yield Bottleneck(
         "exposed_communication",
         f"communication that no computation hides takes {median(shares):.0%} of {step}, "
         "even on the rank that waits least",
         f"if memory allows, try {' or '.join(keys)}",
     )
+
+
+def _against_communication(result: Result, config: Config) -> list[str]:
+    parallel, keys = config.parallel, []
+    traffic = (result.sharding and result.sharding.axis_bytes) or {}
+    # What these axes send grows with the batch, so only a lower degree helps.
+    if (axis := max(traffic, key=traffic.__getitem__, default="")) in parallel.degrees:
+        return [f"parallel.{axis}={divisors(parallel.degrees[axis])[-2]}"]
+    if config.trains and config.grad_accum > 1 and parallel.sync_micro_steps:
+        keys.append("parallel.sync_micro_steps=false")
+    if parallel.traits.shards and not config.trains and parallel.expert == 1:
+        keys.append("parallel=none")
+    elif parallel.traits.shards and parallel.reshard_after_forward:
+        keys.append("parallel.reshard_after_forward=false")
+    replica = parallel.ranks_a_batch * parallel.expert
+    if (
+        parallel.name == "fsdp"
+        and result.environment["nodes"] > 1
+        and replica < len(result.environment["hosts"])
+    ):
+        keys.append("parallel=hsdp")
+    return [*keys, f"batch_size={2 * config.rows}"]
 
 
 def _optimizer(traces: Sequence[Traced], step: str, config: Config) -> Iterator[Bottleneck]:

@@ -111,3 +111,12 @@ def test_head_norms_that_are_reduced_again_while_gradients_accumulate(pair):
     synced, kept = (pair.call(with_fault, fault, keys + each)[0] for each in ("true", "false"))
     assert (synced.status, kept.status, kept.accuracy.failed_tensors) == ("pass", "fail_accuracy", 4)
     assert kept.accuracy.worst.tensor.endswith(("q_norm.weight", "k_norm.weight"))
+
+
+@pytest.mark.parametrize("seed", [3, 4])
+def test_a_router_that_the_split_tips_in_bf16_is_no_fault(pair, seed):
+    """With these seeds a token went to another expert, after the step and before it."""
+    keys = ("model=mixtral", "parallel.tensor=2", "precision=bf16", "compile=none", "accuracy=only")
+    accuracy = pair.train(*keys, f"seed={seed}").accuracy
+    assert accuracy.status == "pass"
+    assert any("again after a step" in line for line in accuracy.checked)
