@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from distbench.models.cuts import Cut, whole_positions
+from distbench.models.cuts import Cut, divide, whole_positions
 
 BUCKETS = 2**13  # a tensor with no more elements is kept as it is
 CHUNK_ELEMENTS = 2**19
@@ -65,9 +65,10 @@ def sketch_cut(part: Tensor | None, shape: tuple[int, ...], start: int, cuts: Se
     for chunk, positions in () if part is None else placed_chunks(part.detach(), shape, start, cuts):
         signed = chunk.double()
         if total > BUCKETS:
-            first_signs = positions // CHUNK_ELEMENTS * _GOLDEN % CHUNK_ELEMENTS
-            signed = signed * _signs(device, CHUNK_ELEMENTS)[first_signs + positions % CHUNK_ELEMENTS]
-        sums.index_add_(0, positions % BUCKETS, signed)
+            chunks, inside = divide(positions, CHUNK_ELEMENTS)
+            first_signs = divide(chunks * _GOLDEN, CHUNK_ELEMENTS)[1]
+            signed = signed * _signs(device, CHUNK_ELEMENTS)[first_signs + inside]
+        sums.index_add_(0, divide(positions, BUCKETS)[1], signed)
     return Sketch(sums.cpu(), shape)
 
 

@@ -72,10 +72,16 @@ def whole_positions(own: Tensor, shape: Sequence[int], cuts: Sequence[Cut]) -> T
     found, stride = torch.zeros_like(own), 1
     for dim in reversed(range(len(shape))):
         size = len(kept[dim]) if dim in kept else shape[dim]
-        own, along = own // size, own % size
+        own, along = divide(own, size)
         found += (kept[dim][along] if dim in kept else along) * stride
         stride *= shape[dim]
     return found
+
+
+def divide(numbers: Tensor, divisor: int) -> tuple[Tensor, Tensor]:
+    """`divmod`, with one division."""
+    quotients = numbers // divisor
+    return quotients, numbers - quotients * divisor
 
 
 def read_through(owner: nn.Module, attribute: str, change: Callable[..., Tensor], *arguments: Any) -> None:

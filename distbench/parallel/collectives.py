@@ -18,12 +18,17 @@ _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
+def _written(result: Tensor) -> Tensor:
+    """torch 2.11 compiles away the gradient of a Function that returns what it has written in place."""
+    return result.clone() if torch.compiler.is_compiling() else result
+
+
 def _gathered(own: Tensor, line: Line) -> Tensor:
     if line.group is None:
         return torch.cat([own] * line.size)
     whole = own.new_empty(line.size * own.shape[0], *own.shape[1:])
     _all_gather(whole, own.contiguous(), group=line.group)
-    return whole
+    return _written(whole)
 
 
 def _scattered(whole: Tensor, line: Line) -> Tensor:
@@ -31,7 +36,7 @@ def _scattered(whole: Tensor, line: Line) -> Tensor:
         return whole.chunk(line.size)[0].clone()
     own = whole.new_empty(whole.shape[0] // line.size, *whole.shape[1:])
     _reduce_scatter(own, whole.contiguous(), group=line.group)
-    return own
+    return _written(own)
 
 
 def reduced(own: Tensor, line: Line, op: Any = dist.ReduceOp.SUM) -> Tensor:
@@ -39,7 +44,7 @@ def reduced(own: Tensor, line: Line, op: Any = dist.ReduceOp.SUM) -> Tensor:
     total = own.clone(memory_format=torch.contiguous_format)
     if line.group is not None:
         dist.all_reduce(total, op, group=line.group)
-    return total
+    return _written(total)
 
 
 def _exchanged(sent: Tensor, line: Line, sending: list[int] | None, receiving: list[int] | None) -> Tensor:
@@ -47,7 +52,7 @@ def _exchanged(sent: Tensor, line: Line, sending: list[int] | None, receiving: l
         return sent.clone()
     received = sent.new_empty(sent.shape[0] if receiving is None else sum(receiving), *sent.shape[1:])
     dist.all_to_all_single(received, sent.contiguous(), receiving, sending, group=line.group)
-    return received
+    return _written(received)
 
 
 class _Gather(torch.autograd.Function):

@@ -53,7 +53,7 @@ def _dispatching(experts: Any, line: Line) -> Callable[..., Tensor]:
         sending, receiving = sizes[: line.size], sizes[line.size :]
         tokens = exchange(hidden[order // top_k], line, sending, receiving)
         rows = tokens.shape[0]
-        own = torch.arange(count, device=hidden.device) % own_count
+        own = torch.arange(own_count, device=hidden.device).repeat(line.size)
         own = own.repeat_interleave(from_ranks, output_size=rows).unsqueeze(-1)
         if not torch.compiler.is_compiling() and not rows:
             # transformers' eager code takes no empty batch. FSDP still needs a gradient of each weight.

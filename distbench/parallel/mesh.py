@@ -66,7 +66,7 @@ class Mesh:
         return [first + sum(each) for each in offsets]
 
     def line(self, name: str, connected: bool = True) -> Line:
-        """One that is not `connected` is that of rank 0, so that all ranks come to the same decisions on it."""
+        """One that is not `connected` is that of rank 0, so that all ranks decide alike on it."""
         if not connected:
             return Line(self.size(name), 0)
         return Line(self.size(name), self.coordinate(name), self.group(name))

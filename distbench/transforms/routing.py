@@ -11,6 +11,7 @@ from torch import Tensor
 from distbench.config.schema import Config
 from distbench.data.packing import resolve_packing
 from distbench.errors import BadInput
+from distbench.models.cuts import divide
 from distbench.models.linears import routed_experts
 from distbench.transforms.transform import Site, Transform
 
@@ -45,5 +46,5 @@ def _apply(site: Site) -> None:
 
 def _deal(experts: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     hidden, chosen, *rest = args
-    in_turn = torch.arange(chosen.numel(), device=chosen.device, dtype=chosen.dtype) % experts.all_experts
-    return hidden, in_turn.view(chosen.shape), *rest
+    slots = torch.arange(chosen.numel(), device=chosen.device, dtype=chosen.dtype).view(chosen.shape)
+    return hidden, divide(slots, experts.all_experts)[1], *rest

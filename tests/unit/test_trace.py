@@ -9,7 +9,7 @@ from distbench.config.compose import load_config
 from distbench.measure import findings
 from distbench.measure.profile import Traced, hides_products
 from distbench.measure.trace import kernel_part, operator_part, read_events, read_step
-from distbench.results.record import Arm, ModelFacts, Result, StepProfile
+from distbench.results.record import Arm, ExpertLoad, ModelFacts, Result, Sharding, StepProfile
 
 
 @pytest.mark.parametrize(
@@ -102,12 +102,12 @@ def test_parts_are_withheld_where_products_would_pass_for_other_work(keys, on_cp
     assert hides_products(load_config(keys).compile, on_cpu) == hidden
 
 
-def on_512_ranks(*exposed_ms, saw_device=True):
+def on_512_ranks(*exposed_ms, saw_device=True, keys=(), **fields):
     """The findings of steps of 1,000 ms. Each argument gives one traced step's wait by rank."""
-    config = load_config(["batch_size=1"])
+    config = load_config(["batch_size=1", *keys])
     environment = {"hosts": [f"node{rank // 8}" for rank in range(512)], "nodes": 64}
     result = Result(
-        config=asdict(config), model=ModelFacts("llama"), environment=environment, eager=Arm(1000)
+        config=asdict(config), model=ModelFacts("llama"), environment=environment, eager=Arm(1000), **fields
     )
     traces = [
         Traced([StepProfile(rank, 1000, 300, 600, 100, wait(rank), 0, {}) for rank in range(512)], saw_device)
@@ -135,3 +135,19 @@ def test_communication_across_nodes_suggests_hsdp_only_if_every_step_shows_it():
     assert "35% of a traced eager step" in sentence and "parallel=hsdp" in sentence
     assert on_512_ranks(lambda _: 300, lambda _: 240) == {}
     assert on_512_ranks(lambda _: 300, saw_device=False) == {}
+
+
+def test_an_axis_that_sends_most_gets_a_lower_degree():
+    def remedy(tensor_bytes):
+        sharding = Sharding("fsdp", 512, 0, 0, axis_bytes={"dp_shard": 100, "tensor": tensor_bytes})
+        return on_512_ranks(lambda _: 300, keys=["parallel.tensor=8"], sharding=sharding)[
+            "exposed_communication"
+        ]
+
+    assert remedy(101).endswith("try parallel.tensor=4")
+    assert remedy(99).endswith("parallel=hsdp or batch_size=2")
+
+
+def test_a_straggler_under_an_uneven_router_is_not_blamed_on_its_device_first():
+    found = on_512_ranks(lambda rank: 400 * (rank != 5), expert_load=ExpertLoad("learned", 4.0, 1.7))
+    assert "up to 1.70 times its share of the tokens, so try routing=balanced" in found["straggler"]
