@@ -15,8 +15,8 @@ from torch.torch_version import TorchVersion
 
 from distbench.errors import BadInput
 from distbench.models.cuts import read_through
-from distbench.models.linears import stacked_experts
-from distbench.models.weights import shards_as_matrix
+from distbench.models.linears import is_stack
+from distbench.models.weights import names_of_parameters, shards_as_matrix
 from distbench.parallel import expert, lockstep
 from distbench.parallel.mesh import EXPERT_SHARDS, REPLICATE, SHARDS
 from distbench.parallel.strategy import Strategy, Unfilled
@@ -41,7 +41,7 @@ class FSDP2(Strategy):
         module, mesh, lines = model.module, self.mesh, self.shard_lines(model.module)
         meshes = {line: mesh.device_mesh(line) for line in dict.fromkeys([SHARDS, *lines.values()])}
         places = {line: (mesh.coordinate(line), mesh.size(line)) for line in meshes}
-        stacks = set(stacked_experts(module))
+        stacks = [names for p, names in names_of_parameters(module).items() if is_stack(names[0], p.shape)]
         apart = expert.add_units(module, model.blocks)
         inside = tuple(f"{name.rpartition('.')[0]}." for name in lines if lines[name] == EXPERT_SHARDS)
         waiting, sharded_apart = dict(apart), set[nn.Parameter]()
@@ -59,9 +59,9 @@ class FSDP2(Strategy):
 
         def fill(path: str) -> None:
             model.fill(path, lambda name: places[lines[name]])
-            for name in [name for name in stacks if _is_below(name, path)]:
-                stacks.remove(name)
-                _spread_stack(module, name, mesh.size(lines[name]))
+            for names in [names for names in stacks if any(_is_below(name, path) for name in names)]:
+                stacks.remove(names)
+                _spread_stack(module, names, mesh.size(lines[names[0]]))
 
         for path in (path for path in (*model.units, "") if not f"{path}.".startswith(inside)):
             fill(path)
@@ -108,12 +108,16 @@ def _is_below(name: str, path: str) -> bool:
     return not path or f"{name}.".startswith(f"{path}.")
 
 
-def _spread_stack(module: nn.Module, name: str, shards: int) -> None:
+def _spread_stack(module: nn.Module, names: list[str], shards: int) -> None:
     """Stores experts that the shards do not divide as one tall matrix. Their module still sees the stack."""
-    path, _, attribute = name.rpartition(".")
-    owner, stack = module.get_submodule(path), module.get_parameter(name)
-    if shards_as_matrix(name, stack.shape, shards) and not isinstance(owner, torch.jit.ScriptModule):
-        setattr(owner, attribute, nn.Parameter(stack.detach().flatten(0, 1), stack.requires_grad))
+    stack, paths = module.get_parameter(names[0]), (name.rpartition(".") for name in names)
+    places = {(module.get_submodule(path), attribute) for path, _, attribute in paths}
+    scripted = any(isinstance(owner, torch.jit.ScriptModule) for owner, _ in places)
+    if scripted or not shards_as_matrix(names[0], stack.shape, shards):
+        return
+    matrix = nn.Parameter(stack.detach().flatten(0, 1), stack.requires_grad)
+    for owner, attribute in places:
+        setattr(owner, attribute, matrix)
         read_through(owner, attribute, torch.reshape, tuple(stack.shape))
 
 

@@ -37,6 +37,10 @@ def check_degrees(
 ) -> None:
     """`module` is as its library builds it, with no adapters yet."""
     parallel, counts = config.parallel, dict[str, dict[str, int]]()
+    if precision.scales_loss and config.trains and (apart := {TENSOR, EXPERT} & parallel.degrees.keys()):
+        raise BadInput(
+            f"parallel.{min(apart)} cannot train with precision={precision.name}, which is fp16 here"
+        )
     if parallel.tensor > 1:
         counts[TENSOR] = _tensor_counts(config, module, precision)
         if shares_tokens(config) and kind in TEXT_KINDS:
