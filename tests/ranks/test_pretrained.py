@@ -91,6 +91,8 @@ def loaded(ranks, overrides):
     with mock.patch.object(conversions, "PIECE_ELEMENTS", 2500), live(ranks, overrides) as (model, workload):
         state = workload.strategy.modules(model)[""].state_dict()
         whole = {name: v.full_tensor() if isinstance(v, DTensor) else v for name, v in state.items()}
+        for names, shape in workload.parameter_shapes.items():  # experts may be sharded as one matrix
+            whole |= {name: whole[name].view(shape) for name in names}
         return {name: value.numpy().copy() for name, value in whole.items()}, workload.facts, workload.notes
 
 

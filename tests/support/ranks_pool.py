@@ -30,6 +30,8 @@ def _serve(connection, rank, size, device):
         MASTER_ADDR="127.0.0.1",
         MASTER_PORT=str(connection.recv()),
     )
+    if size > 2:
+        os.nice(5)  # so many ranks would starve a test of timings in the suite's other half
     import loaded_rank  # noqa: F401
     from shortcuts import remember_compositions
 
