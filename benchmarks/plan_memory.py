@@ -49,6 +49,7 @@ CASES = [
     f"2 model=mixtral {_DEEP} batch_size=8 seq_len=128 parallel.expert=2",
     f"4 model=mixtral {_DEEP} batch_size=8 seq_len=128 parallel.expert=4 routing=balanced",
     f"8 model=mixtral {_DEEP} seq_len=1024 parallel.tensor=2 parallel.context=2 parallel.expert=2",
+    f"4 model=mixtral {_DEEP} seq_len=1024 parallel.context=2 parallel.expert=2 routing=balanced",
 ]
 
 

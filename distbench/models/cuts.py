@@ -66,6 +66,11 @@ def take(whole: Tensor, cuts: Sequence[Cut]) -> Tensor:
     return whole
 
 
+def part_shape(shape: Sequence[int], cuts: Sequence[Cut]) -> torch.Size:
+    kept = {cut.dim: sum(length for _, length in cut.spans()) for cut in cuts}
+    return torch.Size(kept.get(dim, size) for dim, size in enumerate(shape))
+
+
 def whole_positions(own: Tensor, shape: Sequence[int], cuts: Sequence[Cut]) -> Tensor:
     """Where elements of the flattened part lie in the flattened whole, which has that shape."""
     kept = {cut.dim: cut.positions(own.device) for cut in cuts}

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from distbench.errors import BadInput, ModelFault, first_line, is_out_of_memory
-from distbench.models.cuts import Cut, cuts_of, take
+from distbench.models.cuts import Cut, cuts_of, part_shape, take
 from distbench.models.linears import is_stack
 from distbench.models.relations import Follower, LargeOnMeta, NoDrawsOnMeta, Tracer
 from distbench.runtime.resources import trim_heap
@@ -323,7 +323,7 @@ def filler(
             # FSDP refuses scalars, and the reference must have the same shapes.
             whole = torch.atleast_1d(skeleton.value_of(name))
             return converted(take(whole, own_cuts).to(device)).contiguous()
-        part = take(torch.empty(shape, device="meta"), own_cuts).shape
+        part = part_shape(shape, own_cuts)
         rows = _rows_of_shard(name, part, shard, shards)
         own = converted(_read_rows(skeleton.stored[name], rows, own_cuts).to(device))
         value = own.new_empty(part)

@@ -59,6 +59,7 @@ class Ledger(Weightless):
         super().__init__()
         self.record = Record()
         self.segment: Segment | None = None  # None outside the step that counts
+        self.tied_shapes: set[torch.Size] = set()  # of the weights that several modules share
         self.kind = "parameters"  # of what is allocated now
         self._gloo_buffers, self._mesh = gloo_buffers, mesh
         self._generates, self._one_hots = generates, OneHots()
@@ -139,6 +140,9 @@ class Ledger(Weightless):
         if func.namespace == "c10d":
             self._collective(func, args)
             return finished_collective(func, args)
+        if func is torch.ops.aten.add.Tensor and self._adds_in_place(*args):
+            self._count(func, args, kwargs, args[0], inputs, inputs[:1])
+            return args[0]
         if (output := self._one_hots.answer(func, args, kwargs)) is None:
             output = super().run(func, args, kwargs, inputs)
         self._one_hots.see(func, args)
@@ -152,6 +156,12 @@ class Ledger(Weightless):
             self.hold(args[0], "whole gradients")
             self.hold([kwargs["out"]], "communication")
         return output
+
+    def _adds_in_place(self, so_far: Tensor, more: Any) -> bool:
+        """Autograd sums the gradients of a tied weight in place, but not while a mode watches it."""
+        in_backward = self.segment is not None and self.segment.phase == "backward"
+        alike = isinstance(more, Tensor) and so_far.shape == more.shape and more.shape in self.tied_shapes
+        return in_backward and alike and not torch.is_grad_enabled() and so_far._base is None
 
     def _route(self, func: Any, args: Any, kwargs: Any, output: Any) -> None:
         """Takes a choice among scores to be a router's, unless it is that of the next token."""

@@ -16,8 +16,9 @@ from torch import Tensor, nn
 from distbench.compile.compiler import Compiler
 from distbench.config.schema import CompileConfig, Config
 from distbench.measure.idle import Reads
+from distbench.models.cuts import cuts_of, part_shape
 from distbench.models.layout import Pattern
-from distbench.models.weights import Skeleton
+from distbench.models.weights import Skeleton, names_of_parameters
 from distbench.parallel.ddp import DDP
 from distbench.parallel.mesh import CONTEXT, LINES, TENSOR
 from distbench.parallel.strategy import make_strategy
@@ -130,6 +131,7 @@ def _trace(workload: Workload, depth: int | None, scans: Costs | None) -> tuple[
     module = skeleton.module
     blocks = {path: module.get_submodule(path) for path in layout.blocks}
     shapes = {name: (p.shape, p.dtype) for name, p in module.named_parameters(remove_duplicate=False)}
+    tied = [names[0] for names in names_of_parameters(module).values() if len(names) > 1]
 
     def weightless(name: str) -> Tensor:
         with ledger.fake:
@@ -141,6 +143,8 @@ def _trace(workload: Workload, depth: int | None, scans: Costs | None) -> tuple[
         with only_first_shards():
             model = assemble(Skeleton(module, weightless), layout, plain, Compiler(plain.config.compile))
         ledger.hold(module.buffers())
+        cuts = cuts_of(module)
+        ledger.tied_shapes = {part_shape(shapes[name][0], cuts.get(name, ())) for name in tied}
         if "shared_memory" in levers:
             window = torch.empty(WINDOW_BYTES // 4)
             ledger.hold([window], "communication")

@@ -15,6 +15,7 @@ SAMPLE = [
     f"model=gpt2 {SHAPE} parallel.tensor=2 grad_accum=4",
     f"model=llama {SHAPE} parallel.context=2 checkpointing=full",
     f"model=mixtral {SHAPE} parallel.expert=2",
+    "model=t5 size=tiny model.config.vocab_size=16000 parallel.tensor=2",  # the tied gradients are its peak
     "model=toy model.config.width=256 parallel=ddp",
     f"model=nanogpt {SHAPE} recipe=tuned precision=bf16",  # last, since its window stays mapped
 ]
