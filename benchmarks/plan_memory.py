@@ -16,6 +16,7 @@ from distbench.results import Result
 
 _COMMON = "device=cpu compile=none accuracy=false steps=1 warmup=1"
 _DEEP = "size=tiny model.config.num_hidden_layers=12 model.config.hidden_size=128"
+_THREE_AXES = "parallel.tensor=2 parallel.context=2 parallel.expert=2"
 CASES = [
     "1 model=llama batch_size=2 seq_len=128",
     "1 model=t5 parallel=none batch_size=2 seq_len=64 precision=bf16",
@@ -48,8 +49,8 @@ CASES = [
     f"4 model=llama {_DEEP} batch_size=8 seq_len=512 parallel.context=4 checkpointing=full",
     f"2 model=mixtral {_DEEP} batch_size=8 seq_len=128 parallel.expert=2",
     f"4 model=mixtral {_DEEP} batch_size=8 seq_len=128 parallel.expert=4 routing=balanced",
-    f"8 model=mixtral {_DEEP} seq_len=1024 parallel.tensor=2 parallel.context=2 parallel.expert=2",
-    f"4 model=mixtral {_DEEP} seq_len=1024 parallel.context=2 parallel.expert=2 routing=balanced",
+    f"8 model=mixtral {_DEEP} seq_len=1024 {_THREE_AXES}",
+    f"8 model=mixtral {_DEEP} seq_len=1024 {_THREE_AXES} routing=balanced",
 ]
 
 
