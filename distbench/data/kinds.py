@@ -122,7 +122,7 @@ def _check_length(config: Config, kind: str | None, module: nn.Module) -> None:
     if kind == "audio_classification":
         if config.seq_len != _audio_frames(module.config):
             raise BadInput(f"{asked}: {model} takes exactly {_audio_frames(module.config)} audio frames")
-    elif (limit := config.model.max_seq_len or position_limit(module)) and config.seq_len > limit:
+    elif 0 < (limit := max(config.model.max_seq_len or 0, position_limit(module) or 0)) < config.seq_len:
         raise BadInput(f"{asked} is beyond the {limit} positions of {model}")
     axes = getattr(module.config, "axial_pos_shape", None)
     if axes and config.trains and config.seq_len != math.prod(axes):

@@ -122,6 +122,12 @@ def test_a_hub_model_gets_the_catalogues_plan_for_its_class(tmp_path):
     assert (split.tensor_plan, split.sequence) == (load_config(["model=gpt2"]).model.tensor_plan, True)
 
 
+def test_max_seq_len_takes_nothing_from_a_config_with_more_positions():
+    workload = prepared("model=qwen3_8b seq_len=262144 model.config.max_position_embeddings=262144")
+    assert workload.config.seq_len == 262144
+    assert not any("max_seq_len" in note for note in workload.notes)
+
+
 def test_a_twin_keeps_a_length_that_the_ranks_divide():
     heads = "model.config.num_attention_heads=6 model.config.hidden_size=96"
     workload = prepared(f"{heads} seq_len=600 parallel.context=3 parallel.tensor=2", 6)
