@@ -48,7 +48,7 @@ def test_a_straggler_is_named_and_its_peers_wait_is_not_called_communication(pai
 
 
 def test_exposed_communication(pair):
-    finding = found(pair.benchmark(*planted("wide"), "task=infer"))["exposed_communication"]
+    finding = found(pair.benchmark(*planted("on_a_slow_link"), "task=infer"))["exposed_communication"]
     assert int(re.search(r"(\d+)% of a traced eager step", finding.evidence)[1]) >= 25
     assert finding.remedy == "if memory allows, try parallel=none or batch_size=4"
 

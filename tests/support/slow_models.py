@@ -3,8 +3,10 @@
 import time
 
 import torch
+import torch.distributed as dist
 from custom_models import WIDTH, Layer, Net
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 
 def busy_for(seconds):
@@ -29,23 +31,51 @@ def healthy():
 def straggling():
     class Uneven(Busy):
         def seconds(self):
-            return 0.1 + 0.3 * torch.distributed.get_rank()
+            return 0.1 + 0.3 * dist.get_rank()
 
     return Uneven()
 
 
+class Table(Layer):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.zeros(100_000, WIDTH))
+
+    def forward(self, x):
+        return super().forward(x) + self.table[0]
+
+
 def wide():
-    """Many parameters and hardly any arithmetic, so gathering and updating them is all that a step does."""
-
-    class Table(Layer):
-        def __init__(self):
-            super().__init__()
-            self.table = nn.Parameter(torch.zeros(100_000, WIDTH))
-
-        def forward(self, x):
-            return super().forward(x) + self.table[0]
-
+    """Many parameters and hardly any arithmetic, so updating them is nearly all that a step does."""
     return Net(Table)
+
+
+class SlowLink:
+    """FSDP's all-gather, sent through gloo again and again for a quarter of a second.
+
+    Over loopback, a single one can take less time than the page faults of FSDP's own copies.
+    """
+
+    def allocate(self, size, *, dtype, device):
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor, input_tensor, group, **_):
+        end, late = time.perf_counter() + 0.25, torch.zeros(1)
+        while not late:
+            dist.all_gather(list(output_tensor.chunk(group.size())), input_tensor, group)
+            late.fill_(time.perf_counter() > end)
+            dist.all_reduce(late, group=group)  # so that all ranks stop in the same round
+
+
+def on_a_slow_link():
+    class Distant(Net):
+        def forward(self, x):
+            for layer in self.layers:
+                if isinstance(layer, FSDPModule):
+                    layer.set_custom_all_gather(SlowLink())
+            return super().forward(x)
+
+    return Distant(Table)
 
 
 def with_dropout_and_statistics():
