@@ -74,6 +74,11 @@ class ModelConfig(Schema):
     # The style by the pattern of a path, in place of the plan that transformers has for parallel.tensor.
     tensor_plan: Annotated[dict[str, str], Field(max_length=MAX_PATTERNS)] = field(default_factory=dict)
 
+    @property
+    def label(self) -> str:
+        """How a message names the model."""
+        return self.hub or f"model={self.name}"
+
 
 @dataclass(frozen=True)
 class LoraConfig(Schema):

@@ -12,11 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from distbench.measure.experts import DenseExperts
 from distbench.measure.opaque_kernels import OpaqueKernels
-from distbench.measure.products import Product, attention_kernel, name_of, op_flops
+from distbench.measure.products import Product, attention_kernel, op_flops
 from distbench.measure.repeats import Repeats
 from distbench.measure.windows import Windows
 from distbench.parallel.mesh import CONTEXT, EXPERT, REPLICATE, SHARD, SHARDS, TENSOR, Mesh, axis_of
 from distbench.runtime.nested import tensors_in
+from distbench.runtime.operators import name_of
 
 COLLECTIVES = {
     "allgather": "all_gather",

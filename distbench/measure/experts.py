@@ -10,7 +10,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from distbench.measure.products import Product, factors, name_of, named_arguments
+from distbench.measure.products import Product, factors
+from distbench.runtime.operators import name_of, named_arguments
 
 
 @dataclass

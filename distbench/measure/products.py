@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from distbench.runtime.fake import FakeTensor
+from distbench.runtime.operators import name_of
 from distbench.runtime.packed_attention import kernel_for
 
 # Where the two factors stand among the arguments. torch's formulas know neither `out` nor in-place forms.
@@ -26,14 +27,6 @@ class Product:
     active: Fraction = Fraction(1)  # the share that routed experts need
     visible: Fraction = Fraction(1)  # the share of the keys that lies in a query's window
     scored: Fraction | None = None  # for attention alone: the share of its rows' pairs that `flops` is for
-
-
-def name_of(func: Any) -> str:
-    return func.overloadpacket.__name__
-
-
-def named_arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    return dict(zip((entry.name for entry in func._schema.arguments), args, strict=False)) | kwargs
 
 
 def is_attention(func: Any) -> bool:

@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 from torch import nn
 
-from distbench.models.cuts import own_cuts
+from distbench.models.cuts import cut_by, own_cuts
 from distbench.parallel.mesh import TENSOR
 from distbench.parallel.tensor import hidden_input, keeps_own_tokens, splits_sequence
 from distbench.runtime.nested import tensors_in
@@ -34,8 +34,7 @@ class Repeats:
             yield
 
     def _enter(self, part: nn.Module, args: Any, kwargs: Any) -> None:
-        cut = (name for name, cuts in own_cuts(part).items() if any(each.axis == TENSOR for each in cuts))
-        self._mark([part._parameters[name] for name in cut], True)
+        self._mark([part._parameters[name] for name in cut_by(TENSOR, own_cuts(part))], True)
         if splits_sequence(part):
             self._mark(hidden_input(args, kwargs), True)
 

@@ -6,15 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from distbench.measure.products import (
-    Product,
-    is_attention,
-    is_packed,
-    name_of,
-    named_arguments,
-    scored_share,
-)
+from distbench.measure.products import Product, is_attention, is_packed, scored_share
 from distbench.runtime.fake import FakeTensor
+from distbench.runtime.operators import name_of, named_arguments
 
 _MASKED_BELOW = -5e3  # models add from -1e4 down to -inf
 _PIECE_ELEMENTS = 2**21  # so that a long sequence's mask is read in little memory

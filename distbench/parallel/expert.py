@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from distbench.models.cuts import Cut, add_cut, own_cuts
+from distbench.models.cuts import Cut, add_cut, cut_by, own_cuts
 from distbench.models.linears import routed_experts
 from distbench.models.names import plan_pattern
 from distbench.parallel.collectives import exchange
@@ -95,5 +95,5 @@ def add_units(module: nn.Module, blocks: list[str]) -> dict[str, ExpertUnit]:
     return units
 
 
-def _cut_names(part: nn.Module) -> list[str]:
-    return [name for name, cuts in own_cuts(part).items() if any(cut.axis == EXPERT for cut in cuts)]
+def _cut_names(part: nn.Module) -> set[str]:
+    return cut_by(EXPERT, own_cuts(part))

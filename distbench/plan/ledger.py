@@ -15,11 +15,12 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from distbench.errors import BadInput
 from distbench.measure.counting import collective_of, line_of, message_bytes, tensor_bytes
-from distbench.measure.products import is_attention, is_packed, named_arguments, op_flops
+from distbench.measure.products import is_attention, is_packed, op_flops
 from distbench.parallel.mesh import EXPERT, TENSOR, Mesh
 from distbench.plan.routing import CHOICES, OneHots, balanced_choice
 from distbench.runtime.fake import FakeTensor, finished_collective
 from distbench.runtime.nested import map_tensors, tensors_in
+from distbench.runtime.operators import named_arguments
 from distbench.runtime.weightless import MOST_REAL_ELEMENTS, Weightless
 
 _FREE = ("_unsafe_view", "all_gather_copy_in", "zeros_like")  # the last makes the optimizer's state, once

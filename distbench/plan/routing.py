@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from distbench.errors import BadInput
-from distbench.measure.products import named_arguments
 from distbench.runtime.fake import FakeTensor
+from distbench.runtime.operators import named_arguments
 
 _aten = torch.ops.aten
 CHOICES = (_aten.topk.default, _aten.argmax.default, _aten.max.dim, _aten.sort.default, _aten.sort.stable)

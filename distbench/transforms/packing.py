@@ -28,7 +28,7 @@ def choose(config: Config, draft: Site) -> Transform | None:
     if packing == "pad":
         return Transform(partial(_apply_padding, config.trains), notes=notes)
     if obstacle := _why_examples_would_mix(draft.module):
-        name = config.model.hub or f"model={config.model.name}"
+        name = config.model.label
         raise BadInput(f"packing=pack cannot keep the examples of {name} apart: {obstacle}; use packing=pad")
     if not is_of_transformers(draft.module):
         return Transform(_apply_own_packing)

@@ -28,10 +28,6 @@ from distbench.runtime.precision import Precision
 _GROUPED_ROW_BYTES = 16  # torch's grouped product takes only multiples of that
 
 
-def model_label(config: Config) -> str:
-    return config.model.hub or f"model={config.model.name}"
-
-
 def check_degrees(
     config: Config, kind: str | None, module: nn.Module, mesh: Mesh, precision: Precision
 ) -> None:
@@ -69,7 +65,7 @@ def _heads(module: nn.Module, *keys: str) -> dict[str, int]:
 def _tensor_counts(config: Config, module: nn.Module, precision: Precision) -> dict[str, int]:
     if not (stated := stated_plan(module, config.model.tensor_plan)):
         raise BadInput(
-            f"parallel.tensor needs a plan, and {model_label(config)} has none; give it one in "
+            f"parallel.tensor needs a plan, and {config.model.label} has none; give it one in "
             "model.tensor_plan (see docs/parallelism.md)"
         )
     for pattern, paths in match_plan(module, config.model.tensor_plan).items():
@@ -120,7 +116,7 @@ def _expert_counts(config: Config, module: nn.Module) -> dict[str, int]:
     if not (planned := planned_experts(module)):
         lack = "no plan for its experts" if routed_experts(module) else "none that take a router's choice"
         raise BadInput(
-            f"parallel.expert needs stacked experts with a plan, and {model_label(config)} has {lack}"
+            f"parallel.expert needs stacked experts with a plan, and {config.model.label} has {lack}"
         )
     stacks: list[Any] = [module.get_submodule(path) for path in planned]
     return {f"the {each.num_experts} experts": each.num_experts for each in stacks}

@@ -17,6 +17,7 @@ from distbench.parallel.mesh import Mesh
 from distbench.parallel.split import Split
 from distbench.parallel.tensor import NotTokenwise, hidden_input, splits_sequence
 from distbench.runtime.nested import tensors_in
+from distbench.runtime.operators import name_of, named_arguments
 from distbench.runtime.weightless import Weightless
 from distbench.transforms.split_loss import split_loss
 from distbench.transforms.splitting import split_model
@@ -118,7 +119,7 @@ class AlongTheRow(Weightless):
 
 
 def _along_the_row(func: Any, args: Any, output: Any) -> str | None:
-    name, shapes = func.overloadpacket.__name__, [list(each.shape) for each in tensors_in(output)]
+    name, shapes = name_of(func), [list(each.shape) for each in tensors_in(output)]
     if name == "arange" and shapes == [[STRETCH]]:
         return "counts the positions by itself"
     if any(shape.count(STRETCH) > 1 for shape in shapes):
@@ -127,7 +128,7 @@ def _along_the_row(func: Any, args: Any, output: Any) -> str | None:
     if source is None or STRETCH not in source.shape:
         return None
     along = source.shape.index(STRETCH) - source.dim()
-    named = dict(zip((each.name for each in func._schema.arguments), args, strict=False))
+    named = named_arguments(func, args, {})
     dims = named.get("dim", named.get("dims"))
     dims = [dim % source.dim() - source.dim() for dim in ([dims] if isinstance(dims, int) else dims or ())]
     resized = name in ("slice", "constant_pad_nd", "convolution") and STRETCH not in shapes[0]

@@ -22,7 +22,7 @@ from distbench.runtime.nested import map_tensors
 from distbench.transforms.attention import is_of_transformers
 from distbench.transforms.packing import why_tokens_mix
 from distbench.transforms.split_loss import balancing_weight
-from distbench.workload.degrees import model_label, shares_tokens
+from distbench.workload.degrees import shares_tokens
 from distbench.workload.probe import STRETCH, AlongTheRow, Probe
 
 Spare = Callable[[], tuple[nn.Module, list[str]]]
@@ -107,7 +107,7 @@ def _without_balancing(module: nn.Module) -> dict[str, Any]:
 
 def _refuse_context(config: Config, obstacle: str | None) -> None:
     if obstacle:
-        raise BadInput(f"parallel.context cannot split the rows of {model_label(config)}: {obstacle}")
+        raise BadInput(f"parallel.context cannot split the rows of {config.model.label}: {obstacle}")
 
 
 def _obstacle_to_context(config: Config, module: Any, batches: Batches) -> str | None:
@@ -147,7 +147,7 @@ def _probed(split: Split, config: Config, probe: Probe) -> Split:
         return split
     axes = [axis for axis in (TENSOR, EXPERT) if axis in split.axes]
     raise BadInput(
-        f"{model_label(config)} does not run with {' and '.join(f'parallel.{axis}' for axis in axes)} by its "
+        f"{config.model.label} does not run with {' and '.join(f'parallel.{axis}' for axis in axes)} by its "
         f"plan: {failure}" + "; model.tensor_plan can give it another" * (TENSOR in axes)
     )
 
