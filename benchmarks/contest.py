@@ -2,35 +2,46 @@
 
 import json
 import os
-import random
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
 from socket import AF_UNIX, socket
-from statistics import median
 from typing import Any
 
+from paired import Cost, cost_of
+
 from distbench.config.compose import load_config
-from distbench.results.stats import speedup_interval
 
 HERE = Path(__file__).resolve().parent
 RANKS = 2
 WARMUP_STEPS = 3
-_ORDER = random.Random(0)
-_SHAPE = "model=llama device=cpu precision=fp32 batch_size=4 seq_len=256"
+_SHAPE = "device=cpu precision=fp32 batch_size=4 seq_len=256"
 _SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 
 
-def _llama(*sizes: int) -> list[str]:
-    return [*_SHAPE.split(), *(f"model.config.{k}={v}" for k, v in zip(_SIZES.split(), sizes, strict=True))]
+def _sized(model: str, *sizes: int, names: str = _SIZES) -> list[str]:
+    given = zip(names.split(), sizes, strict=True)
+    return [f"model={model}", *_SHAPE.split(), *(f"model.config.{name}={size}" for name, size in given)]
 
 
-WORKLOADS = {"reference": _llama(256, 688, 4, 4, 2, 32000), "blocks": _llama(512, 1376, 4, 8, 4, 2048)}
+WORKLOADS = {
+    "reference": _sized("llama", 256, 688, 4, 4, 2, 32000),
+    "blocks": _sized("llama", 512, 1376, 4, 8, 4, 2048),
+}
+# Other families, and the settings under which the other levers act. The peers run none of them.
+MORE_WORKLOADS = {
+    "t5": _sized("t5", 256, 1024, 2, 4, 8192, names="d_model d_ff num_layers num_heads vocab_size"),
+    "mixtral": [*_sized("mixtral", 256, 688, 4, 4, 2, 8192), "model.config.output_router_logits=true"],
+    "lora": [*WORKLOADS["blocks"], "lora.rank=16"],
+    "bert": _sized("bert", 256, 1024, 4, 4, 30522, names=_SIZES.replace(" num_key_value_heads", "")),
+    "short": ["model=llama", "device=cpu"],
+    "accumulating": ["model=llama", "device=cpu", "grad_accum=4", "parallel.reshard_after_forward=false"],
+}
 
 
 @dataclass
@@ -39,9 +50,15 @@ class Contender:
 
     def ask(self, request: str) -> Any:
         """The largest of the ranks' answers."""
+        return max(self._answers(request))
+
+    def step(self) -> Cost:
+        return cost_of(self._answers("step"))
+
+    def _answers(self, request: str) -> list[Any]:
         for connection in self.connections:
             connection.send(request)
-        return max(connection.recv() for connection in self.connections)
+        return [connection.recv() for connection in self.connections]
 
 
 def ours(*overrides: str) -> list[str]:
@@ -86,7 +103,7 @@ def _started(command: list[str]) -> Iterator[Contender]:
                         continue
                 assert contender.ask("world_size") == RANKS
                 for _ in range(WARMUP_STEPS):
-                    contender.ask("step")
+                    contender.step()
                 yield contender
             finally:
                 for connection in contender.connections:
@@ -97,17 +114,3 @@ def _started(command: list[str]) -> Iterator[Contender]:
 def contest(commands: dict[str, list[str]]) -> Iterator[dict[str, Contender]]:
     with ExitStack() as stack:
         yield {name: stack.enter_context(_started(command)) for name, command in commands.items()}
-
-
-def alternate(steps: dict[str, Callable[[], float]], rounds: int) -> dict[str, list[float]]:
-    """Each round has another order, which is the same in every rank."""
-    samples: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(rounds):
-        for name in _ORDER.sample(list(steps), len(steps)):
-            samples[name].append(steps[name]())
-    return samples
-
-
-def ratio(over: Sequence[float], under: Sequence[float]) -> str:
-    low, high = speedup_interval(over, under)
-    return f"{median(over) / median(under):.3f} (95%: {low:.3f} to {high:.3f})"

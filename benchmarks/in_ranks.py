@@ -4,8 +4,12 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+
+from paired import Cost, cost_of
 
 from distbench.benchmark import benchmark
 from distbench.compile.compiler import Compiler
@@ -44,11 +48,18 @@ def make_stepper(overrides: Sequence[str], ranks: Ranks, compiler: Compiler) -> 
     return Stepper(make_task(build_model(workload, compiler), workload), Harness(ranks, compiler, Silent()))
 
 
-def step_ms(stepper: Stepper) -> float:
+def step_cost(stepper: Stepper) -> Cost:
     """Of the compiled arm, if there is one."""
-    config = stepper.workload.config
-    samples = stepper.time(config.arms[-1], stepper.next_batches(), config.seq_len)
-    return max(sample.ms for sample in samples)
+    config, used = stepper.workload.config, []
+
+    @contextmanager
+    def on_processor() -> Iterator[None]:
+        start = time.process_time()
+        yield
+        used.append(1000 * (time.process_time() - start))
+
+    samples = stepper.time(config.arms[-1], stepper.next_batches(), config.seq_len, on_processor())
+    return cost_of(stepper.ranks.gather((samples[stepper.ranks.rank].ms, *used)))
 
 
 def run_here(overrides: Sequence[str], ranks: Ranks) -> Result:

@@ -1,13 +1,16 @@
-"""What each lever of recipe=tuned is worth: the compiled step without it, against that with all of them.
+"""What recipe=tuned and each lever are worth: the compiled step without it, against that with all levers.
 
-python benchmarks/levers.py [--rounds 16] [WORKLOAD ...]
+python benchmarks/levers.py [--rounds 16] [--without LEVER,...] [WORKLOAD ...]
+
+All models live in the same two processes. `again` is a second model with all levers: it shows the noise.
 """
 
 import argparse
 from functools import partial
 
-from contest import RANKS, WORKLOADS, alternate, ratio
-from in_ranks import cpu_ranks, make_stepper, step_ms
+from contest import MORE_WORKLOADS, RANKS, WORKLOADS
+from in_ranks import cpu_ranks, make_stepper, step_cost
+from paired import Cost, alternate, median_ms, ratios
 
 from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
@@ -18,50 +21,52 @@ from distbench.measure.steps import Stepper
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import keeping_freed_memory
 
+_FREE_MEMORY = ("recipe", "keep_memory")  # that lever acts on the whole process, so these take turns apart
 
-def with_kept_memory(stepper: Stepper) -> float:
+
+def with_kept_memory(stepper: Stepper) -> Cost:
     with keeping_freed_memory():
-        step_ms(stepper)  # the heap grows
-        return step_ms(stepper)
+        step_cost(stepper)  # the heap grows
+        return step_cost(stepper)
 
 
-def compare(workload: list[str], rounds: int, ranks: Ranks) -> None:
-    def say(text: str) -> None:
+def compare(workload: list[str], without: list[str], rounds: int, ranks: Ranks) -> None:
+    def say(label: str, stepper: Stepper, times: str) -> None:
+        rise = max(ranks.gather(allocations(partial(step_cost, stepper))[0]))
+        sent = sum(count_step(stepper, stepper.workload.config.seq_len).traffic.values())
         if ranks.rank == 0:
-            print(f"  {text}", flush=True)
+            print(f"  {label}: {times}; takes {rise / 2**20:.0f} MiB, sends {sent / 2**20:.0f}", flush=True)
 
     tuned = [*workload, "recipe=tuned"]
     with compiling(load_config(tuned).compile, blocks=4 * len(LEVERS)) as compiler:
-        variants = {lever: [f"tuned.{lever}=false"] for lever in LEVERS if lever != "keep_memory"}
-        steppers = {
-            name: make_stepper([*tuned, *off], ranks, compiler)
-            for name, off in ({"all": []} | variants).items()
-        }
-        steps = {name: partial(step_ms, stepper) for name, stepper in steppers.items()}
+        steppers = {"all": make_stepper(tuned, ranks, compiler)}
+        keys = {lever: [*tuned, f"tuned.{lever}=false"] for lever in steppers["all"].workload.recipe.levers}
+        keys |= {"again": tuned, "recipe": workload}
+        steppers |= {name: make_stepper(keys[name], ranks, compiler) for name in without if name in keys}
+        steps = {name: partial(step_cost, stepper) for name, stepper in steppers.items()}
         alternate(steps, 2)
-        # This lever acts on the whole process, so it cannot take turns with the others.
-        kept, freed = alternate(
-            {"on": partial(with_kept_memory, steppers["all"]), "off": steps["all"]}, rounds
-        ).values()
-        say(f"without keep_memory: time {ratio(freed, kept)}")
-        with keeping_freed_memory():
-            alternate(steps, 1)
-            samples = alternate(steps, rounds)
-        for name, stepper in steppers.items():
-            rise = max(ranks.gather(allocations(steps[name])[0]))
-            sent = sum(count_step(stepper, stepper.workload.config.seq_len).collective_bytes.values())
-            time = "" if name == "all" else f"time {ratio(samples[name], samples['all'])}, "
-            label = name if name == "all" else f"without {name}"
-            say(f"{label}: {time}a step takes {rise / 2**20:.0f} MiB and communicates {sent / 2**20:.0f} MiB")
+        if apart := {name: steps.pop(name) for name in _FREE_MEMORY if name in steps}:
+            samples = alternate({"all": partial(with_kept_memory, steppers["all"])} | apart, rounds)
+            for name in apart:
+                say(f"without {name}", steppers[name], ratios(samples[name], samples["all"]))
+        if len(steps) > 1:
+            with keeping_freed_memory():
+                alternate(steps, 1)
+                samples = alternate(steps, rounds)
+        say("all", steppers["all"], f"{median_ms(samples['all']):,.0f} ms")
+        for name in list(steps)[1:]:
+            label = name if name == "again" else f"without {name}"
+            say(label, steppers[name], ratios(samples[name], samples["all"]))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", default=list(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=16)
+    parser.add_argument("--without", default=",".join(["recipe", "again", *LEVERS]))
     options = parser.parse_args()
     group = cpu_ranks(RANKS)
     for chosen in options.workloads:
         if group.rank == 0:
             print(chosen, flush=True)
-        compare(WORKLOADS[chosen], options.rounds, group)
+        compare((WORKLOADS | MORE_WORKLOADS)[chosen], options.without.split(","), options.rounds, group)

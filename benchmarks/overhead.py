@@ -6,10 +6,10 @@ python benchmarks/overhead.py [--rounds 40] [WORKLOAD ...]
 import argparse
 import sys
 from functools import partial
-from statistics import median
 
-from contest import HERE, RANKS, WORKLOADS, alternate, ratio
-from in_ranks import cpu_ranks, make_stepper, step_ms
+from contest import HERE, RANKS, WORKLOADS
+from in_ranks import cpu_ranks, make_stepper, step_cost
+from paired import alternate, cost_of, median_ms, ratios
 
 from distbench.compile.compiler import compiling
 from distbench.config.compose import load_config
@@ -26,14 +26,15 @@ def compare(name: str, loop: str, rounds: int, ranks: Ranks) -> None:
     bare = make_step(loop, config.model.config, config.batch_size, config.seq_len)
     with compiling(config.compile, blocks=8) as compiler:
         steps = {
-            "ours": partial(step_ms, make_stepper(overrides, ranks, compiler)),
-            "bare": lambda: max(ranks.gather(bare())),
+            "ours": partial(step_cost, make_stepper(overrides, ranks, compiler)),
+            "bare": lambda: cost_of(ranks.gather(bare())),
         }
         alternate(steps, 2)
         ours, theirs = alternate(steps, rounds).values()
     if ranks.rank == 0:
         print(
-            f"{name}, {loop}: bare {median(theirs):,.0f} ms, ours over it {ratio(ours, theirs)}", flush=True
+            f"{name}, {loop}: bare {median_ms(theirs):,.0f} ms, ours over it {ratios(ours, theirs)}",
+            flush=True,
         )
 
 

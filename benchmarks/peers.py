@@ -6,10 +6,10 @@ python benchmarks/peers.py [--launches 3] [--rounds 8] [WORKLOAD ...]
 import argparse
 import random
 from collections import defaultdict
-from functools import partial
 from statistics import median
 
-from contest import WORKLOADS, alternate, contest, ours, peer, ratio
+from contest import WORKLOADS, contest, ours, peer
+from paired import alternate, median_ms, ratios
 
 
 def compare(workload: list[str], launches: int, rounds: int) -> None:
@@ -21,19 +21,18 @@ def compare(workload: list[str], launches: int, rounds: int) -> None:
     samples, rates = defaultdict(list), []
     for _ in range(launches):  # a process keeps its luck for life
         with contest(dict(random.sample(list(commands.items()), len(commands)))) as contenders:
-            steps = {name: partial(contender.ask, "step") for name, contender in contenders.items()}
+            steps = {name: contender.step for name, contender in contenders.items()}
             flops = contenders["tuned"].ask("flops")
             for _ in range(rounds):
                 rates.append(contenders["tuned"].ask("peak"))
                 for name, taken in alternate(steps, 1).items():
                     samples[name] += taken
-    tuned = median(samples["tuned"])
+    tuned = median_ms(samples["tuned"])
     rate = median(rates)
     print(f"  tuned: {tuned:,.0f} ms, {1000 * flops / tuned / rate:.1%} of {rate / 1e9:.0f} GFLOP/s")
     for name in list(commands)[1:]:
-        print(
-            f"  {name}: {median(samples[name]):,.0f} ms, over tuned {ratio(samples[name], samples['tuned'])}"
-        )
+        over = ratios(samples[name], samples["tuned"])
+        print(f"  {name}: {median_ms(samples[name]):,.0f} ms, over tuned: {over}", flush=True)
 
 
 if __name__ == "__main__":

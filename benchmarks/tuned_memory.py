@@ -1,14 +1,16 @@
 """Peak memory of recipe=tuned over that of the stock eager arm.
 
-python benchmarks/tuned_memory.py
+python benchmarks/tuned_memory.py [WORKLOAD ...]
 """
 
-from contest import RANKS, WORKLOADS
+import sys
+
+from contest import MORE_WORKLOADS, RANKS, WORKLOADS
 from in_ranks import run_once
 
 if __name__ == "__main__":
-    for name, workload in WORKLOADS.items():
-        common = [*workload, "steps=1", "accuracy=false"]
+    for name in sys.argv[1:] or WORKLOADS:
+        common = [*(WORKLOADS | MORE_WORKLOADS)[name], "steps=1", "accuracy=false", "diagnose=false"]
         stock, tuned = (run_once(RANKS, [*common, key]) for key in ("compile=none", "recipe=tuned"))
         base = stock.eager.peak_memory_bytes
         print(f"{name}: stock eager {base / 2**20:.0f} MiB")

@@ -2,7 +2,7 @@
 
 import sys
 
-from in_ranks import make_stepper, step_ms
+from in_ranks import make_stepper, step_cost
 from serve import serve
 
 from distbench.compile.compiler import compiling
@@ -21,7 +21,7 @@ def main(overrides: list[str]) -> None:
         with tuned_process(stepper.workload.recipe):
             serve(
                 {
-                    "step": lambda: step_ms(stepper),
+                    "step": lambda: tuple(step_cost(stepper)),
                     "world_size": lambda: ranks.world_size,
                     "flops": lambda: count_step(stepper, config.seq_len).flops,
                     "peak": lambda: find_peak(ranks, stepper.workload.precision.products).flops_per_s,

@@ -33,8 +33,8 @@ def accelerated(model: LlamaForCausalLM) -> Loop:
     return *accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=1e-4)), accelerator.backward
 
 
-def make_step(loop: str, settings: dict, rows: int, length: int) -> Callable[[], float]:
-    """The step returns its milliseconds on this rank."""
+def make_step(loop: str, settings: dict, rows: int, length: int) -> Callable[[], tuple[float, float]]:
+    """The step returns its times on this rank."""
     torch.manual_seed(0)
     config = LlamaConfig(**settings, use_cache=False)
     plain = LlamaForCausalLM(config)
@@ -43,7 +43,7 @@ def make_step(loop: str, settings: dict, rows: int, length: int) -> Callable[[],
     )
     torch.manual_seed(1 + dist.get_rank())
 
-    def run() -> float:
+    def run() -> tuple[float, float]:
         tokens = torch.randint(config.vocab_size, (rows, length))
 
         def step() -> None:

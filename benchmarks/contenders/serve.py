@@ -9,11 +9,12 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 
-def timed(step: Callable[[], object]) -> float:
+def timed(step: Callable[[], object]) -> tuple[float, float]:
+    """Milliseconds on the wall, and of this process's threads on a processor."""
     dist.barrier()
-    start = time.perf_counter()
+    start, used = time.perf_counter(), time.process_time()
     step()
-    return 1000 * (time.perf_counter() - start)
+    return 1000 * (time.perf_counter() - start), 1000 * (time.process_time() - used)
 
 
 def serve(requests: dict[str, Callable[[], Any]]) -> NoReturn:
