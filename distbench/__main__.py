@@ -1,5 +1,6 @@
 """The torchrun entry: one benchmark, which is distbench/benchmark.py, or with --probe one probe."""
 
+import gc
 import os
 import signal
 import sys
@@ -39,6 +40,7 @@ def main(arguments: Sequence[str]) -> int:
             if is_first_task():
                 complain(objection)
             return EXIT_BAD_INPUT
+        gc.disable()  # until torch is imported, which makes a million objects and no garbage
         run_rank(config, arguments, _benchmark)
     except BadInput as error:
         if not first_on_host:
@@ -52,6 +54,8 @@ def _benchmark(config: Config, ranks: "Ranks", job: Job) -> None:
     # Only now, so that a mistyped key is refused at once, and a failing import is a recorded failure.
     from distbench.benchmark import benchmark
 
+    gc.freeze()  # so that no later collection has to look at them
+    gc.enable()
     benchmark(config, ranks, job)
 
 

@@ -1,5 +1,6 @@
 """The accuracy check, top to bottom: first the timed graphs, then the largest reference that fits."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Literal
@@ -30,7 +31,13 @@ from distbench.measure.steps import Harness
 from distbench.results.record import Accuracy, Arm
 from distbench.runtime.attempts import Setback, attempt
 from distbench.runtime.ranks import Ranks
-from distbench.runtime.resources import free_host_memory, release_memory
+from distbench.runtime.resources import (
+    collecting_only_what_is_new,
+    free_host_memory,
+    has_glibc,
+    keeping_freed_memory,
+    release_memory,
+)
 from distbench.workload.assemble import make_skeleton, parameter_shapes
 from distbench.workload.tasks import make_task
 from distbench.workload.workload import Workload
@@ -102,13 +109,20 @@ def check_against_reference(check: Check) -> None:
         workload = replace(workload, config=replace(workload.config, seq_len=length))
         accuracy.notes.append(f"the reference has length {length}, since the graphs were traced at another")
     full = Trial(workload, None, _memory_budget(workload, check.harness.ranks))
-    for trial in _twins(full):
+    quick = [replace(full, keeps_memory=True)] if workload.device.type == "cpu" and has_glibc() else []
+    for trial in (*quick, *_twins(full)):
         try:
-            _run_trial(check, trial)
+            with (
+                collecting_only_what_is_new(),
+                keeping_freed_memory() if trial.keeps_memory else nullcontext(),
+            ):
+                _run_trial(check, trial)
             break
         except Setback as setback:
             if not setback.out_of_memory:
-                _give_up(accuracy, f"the check{'' if trial is full else ' of a twin'} broke off: {setback}")
+                _give_up(
+                    accuracy, f"the check{'' if trial.depth is None else ' of a twin'} broke off: {setback}"
+                )
                 break
         release_memory(workload.device)
     else:
@@ -211,6 +225,8 @@ def _run_trial(check: Check, trial: Trial) -> None:
         shapes = parameter_shapes(make_skeleton(trial.workload, trial.depth, to_check=True)[0].module)
         trial = replace(trial, workload=replace(trial.workload, parameter_shapes=shapes))
     try:
+        if trial.keeps_memory:
+            trial = harness.run(partial(plain.with_initial_weights, trial))
         reference = harness.run(partial(plain.run_reference, trial))
     except Setback as setback:  # the eager arm ran, so the fault is fp64's or the twin's
         raise replace(setback, cause=f"the model does not run in fp64: {setback.cause}") from None

@@ -4,7 +4,7 @@ Nothing here communicates but `mean_over_ranks`, so all else may fail on some ra
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -20,20 +20,21 @@ from distbench.accuracy.tolerance import Sketches, deviations, kind_of
 from distbench.data.batches import Batch
 from distbench.data.labels import CrossEntropies
 from distbench.models.blueprint import loss_of
-from distbench.models.weights import seed_everything
+from distbench.models.weights import filler, seed_everything
 from distbench.parallel.mesh import SHARDS, Mesh
 from distbench.parallel.state import State
 from distbench.runtime.nested import map_tensors
 from distbench.runtime.precision import cast
 from distbench.transforms.attention import use_plain_attention
 from distbench.transforms.transform import Role
-from distbench.workload.assemble import build_plain, count_by_training
+from distbench.workload.assemble import build_plain, count_by_training, make_skeleton
 from distbench.workload.tasks import make_task
 from distbench.workload.tasks.task import Leader, Observer
 from distbench.workload.workload import Workload
 
 _RANDOM_SETTINGS = ("drop", "jitter")
 _FLOAT8_TOKENS = 16  # its products take only multiples of that
+_ROOM_FOR_HOLES = 4
 # Bytes a parameter in training.
 _MOVED_BYTES = 4  # the whole weights after a step
 _REFERENCE_BYTES = _MOVED_BYTES + 2 * 8  # its weights and gradients
@@ -53,6 +54,19 @@ class Trial:
     state: dict[str, Any] = field(default_factory=dict)
     step: int = 0  # whose batches it takes
     whole_rows: bool = False  # the plain models do not take a row's examples one by one
+    keeps_memory: bool = False  # that is freed, which saves page faults and takes room for the holes
+    initial: dict[str, Tensor] = field(default_factory=dict)  # drawn once for all plain models
+
+    @property
+    def room(self) -> int:
+        """For the reference's tensors."""
+        return self.memory // _ROOM_FOR_HOLES if self.keeps_memory else self.memory
+
+    def value_of(self) -> Callable[[str], Tensor] | None:
+        """Where the plain models get their weights, unless it is from their own constructor."""
+        if self.weights:
+            return self.weights.__getitem__
+        return (lambda name: self.initial[name].clone()) if self.initial else None
 
     def batches(self) -> list[Batch]:
         return self.workload.step_batches(self.step)
@@ -93,11 +107,21 @@ def fits(trial: Trial) -> bool:
     return each * trained + min(each, _FROZEN_BYTES) * frozen <= trial.memory
 
 
+def with_initial_weights(trial: Trial) -> Trial:
+    """A trial that keeps memory has room for one more copy of them, which saves building it three times."""
+    if not fits(replace(trial, memory=trial.room)):
+        raise TooLarge
+    skeleton = make_skeleton(trial.workload, trial.depth, to_check=True)[0]
+    filler(skeleton, trial.workload.device, lambda value: value)("")
+    named = skeleton.module.named_parameters(remove_duplicate=False)
+    return replace(trial, initial={name: parameter.detach() for name, parameter in named})
+
+
 def run_reference(trial: Trial) -> Reference:
     """Runs this rank's rows. The loss and the gradients are sums over their tokens."""
     workload, trains = trial.workload, trial.workload.config.trains
     device = torch.device("cpu") if workload.device.type == "mps" else workload.device  # MPS has no fp64
-    if not fits(trial):
+    if not fits(replace(trial, memory=trial.room)):
         raise TooLarge
 
     def exact(value: Tensor) -> Tensor:
@@ -113,7 +137,7 @@ def run_reference(trial: Trial) -> Reference:
     # Backward needs about as much again as forward saved.
     each = {True: _REFERENCE_BYTES, False: _FROZEN_BYTES}
     held = sum(p.numel() * (each[p.requires_grad] if trains else 8) for p in model.parameters())
-    most_saved = (trial.memory - held) // 2
+    most_saved = (trial.room - held) // 2
     context = partial(in_float64, workload.precision.products, most_saved)
     state, leader, tokens = State(model), Leader(), []
     if trains:
@@ -173,7 +197,8 @@ def run_baseline(
 def build_baseline(trial: Trial) -> nn.Module:
     workload = trial.workload
     convert = partial(cast, dtype=workload.precision.weights)
-    return _with_own_examples(build_plain(workload, workload.device, convert, trial.depth), workload)
+    model = build_plain(workload, workload.device, convert, trial.depth, trial.value_of())
+    return _with_own_examples(model, workload)
 
 
 def find_randomness(trial: Trial) -> tuple[bool, bool]:
@@ -213,7 +238,7 @@ def mean_over_ranks(sketches: Sketches, mesh: Mesh, divisor: float) -> Sketches:
 
 
 def _build(trial: Trial, device: torch.device, convert: Callable[[Tensor], Tensor], role: Role) -> nn.Module:
-    model = build_plain(trial.workload, device, convert, trial.depth, trial.weights, role)
+    model = build_plain(trial.workload, device, convert, trial.depth, trial.value_of(), role)
     steady(model, trial)
     if role == "reference":
         use_plain_attention(model)

@@ -1,5 +1,6 @@
 """Gathers the evidence for a run's findings, after the timing, and as little of it as settles them."""
 
+from distbench.config.schema import Config
 from distbench.measure import findings
 from distbench.measure.profile import Traced, trace_again
 from distbench.measure.steps import Stepper
@@ -7,6 +8,8 @@ from distbench.results.record import Bottleneck, Result
 from distbench.runtime.attempts import Setback
 
 _MOST_TRACES = 3
+_LONG_STEP_MS = 1000
+_USUAL = 1.2  # times the median step; tracing itself adds a little
 # A trace grows with the calls of blocks in a step, a backward pass counting twice. This lets in 80 blocks
 # that train with grad_accum=4, and keeps out a long generation, whose trace would take gigabytes a rank.
 MOST_TRACED_CALLS = 1100
@@ -25,7 +28,7 @@ def diagnose(stepper: Stepper, result: Result, profiled: Traced | None) -> tuple
         return [], [f"{_NOT_SOUGHT}, since {obstacle}; profile=true traces it all the same"]
     traces, steps = [profiled] if profiled else [], stepper.full_steps[-_MOST_TRACES:]
     try:
-        while not traces or (len(traces) < _MOST_TRACES and findings.from_traces(traces, result, config)):
+        while not traces or (len(traces) < _MOST_TRACES and _needs_another(traces, result, config)):
             # Other batches each time, or the rank that drew the longest would seem to straggle.
             step = steps[-1 - len(traces) % len(steps)]
             traces.append(trace_again(stepper, findings.faster_arm(result)[0], step))
@@ -35,6 +38,16 @@ def diagnose(stepper: Stepper, result: Result, profiled: Traced | None) -> tuple
         [] if traces[0].saw_device else [f"{_NOT_SOUGHT}, since the profiler saw none of the device's work"]
     )
     return findings.from_traces(traces, result, config), blind
+
+
+def _needs_another(traces: list[Traced], result: Result, config: Config) -> bool:
+    """A cause may be one step's bad luck, unless that step was long and took about its usual time.
+
+    Not so a straggler, which may only have drawn the longest examples.
+    """
+    found, ms = findings.from_traces(traces, result, config), traces[-1].slowest.step_ms
+    usual = _LONG_STEP_MS <= ms <= _USUAL * (findings.faster_arm(result)[1].step_ms or 0)
+    return any(each.cause == "straggler" or not usual for each in found)
 
 
 def _obstacle(stepper: Stepper) -> str | None:

@@ -12,6 +12,7 @@ import torch
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4  # from malloc.h
+_keeping: list[None] = []  # an entry while freed memory is kept
 
 
 def release_memory(device: torch.device) -> None:
@@ -27,9 +28,23 @@ def alloc_retries(device: torch.device) -> int | None:
     return torch.accelerator.memory_stats().get("num_alloc_retries", 0)
 
 
+@contextmanager
+def collecting_only_what_is_new() -> Iterator[None]:
+    """A collection otherwise walks through all that the libraries and the compiler hold."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
+
+
 def trim_heap() -> None:
     """glibc keeps freed tensors of up to 32 MiB resident, and building a model frees many."""
-    if platform.libc_ver()[0] == "glibc":
+    if has_glibc() and not _keeping:
         ctypes.CDLL(None).malloc_trim(0)
 
 
@@ -39,9 +54,11 @@ def keeping_freed_memory() -> Iterator[None]:
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, -1)
+    _keeping.append(None)
     try:
         yield
     finally:
+        _keeping.pop()
         # These calls have stopped glibc from raising its thresholds, so they are set to where it ends up.
         mallopt(_M_MMAP_MAX, 65536)
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)

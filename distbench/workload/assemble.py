@@ -57,13 +57,13 @@ def build_plain(
     device: torch.device,
     convert: Callable[[Tensor], Tensor],
     depth: int | None = None,
-    weights: dict[str, Tensor] | None = None,
+    weights: Callable[[str], Tensor] | None = None,
     role: Role = "baseline",
 ) -> nn.Module:
     """Makes a whole, eager model from the same weights, or from those given, passed through `convert`."""
     skeleton, layout = make_skeleton(workload, depth, to_check=True)
     if weights:
-        skeleton = replace(skeleton, value_of=weights.__getitem__)
+        skeleton = replace(skeleton, value_of=weights)
     _transform(Site(skeleton.module, layout.blocks), workload, role)
     filler(skeleton, device, convert)("")
     return skeleton.module
