@@ -2,10 +2,12 @@
 
   main    the main job with its check, a Llama of 1.2B parameters with its check, and batch_size=auto
   tuned   recipe=tuned against stock, compiled
+  blocks  the levers for the blocks, each against the tuned run without it
+  head    the same for the levers of the head
   plan    plans against eager runs
   tests   the tests in tests/gpu
 
-It takes every visible GPU, and without a PART it runs all four. The keys go to each run and each plan.
+It takes every visible GPU, and without a PART it runs all of them. The keys go to each run and each plan.
 After each run it prints the figures, and adds them to DIR/PART.json.
 """
 
@@ -41,6 +43,20 @@ _MIXTRAL_1B = (
 )
 _T5 = "model=t5_large batch_size=8 seq_len=512"
 _EAGER = "compile=none accuracy=false"
+_GEMMA_1B = (
+    "model=gemma3_27b batch_size=4 seq_len=2048 model.config.hidden_size=1024 "
+    "model.config.num_hidden_layers=6 model.config.intermediate_size=4096 "
+    "model.config.final_logit_softcapping=30.0"
+)
+
+
+def _without(name: str, keys: str, *levers: str) -> dict[str, str]:
+    tuned = f"{keys} recipe=tuned accuracy=false diagnose=false"
+    return {f"{name}_all": tuned} | {
+        f"{name}_without_{each}": f"{tuned} tuned.{each}=false" for each in levers
+    }
+
+
 PARTS = {
     "main": {
         "llama": "model=llama",
@@ -52,6 +68,13 @@ PARTS = {
         for name, keys in {"llama_1b": _LLAMA_1B, "t5_large": _T5}.items()
         for recipe in ("stock", "tuned")
     },
+    "blocks": _without("llama_1b", _LLAMA_1B, "recompute_pointwise", "optimizer_in_backward", "compiled_norm")
+    | _without(
+        "accumulating", f"{_LLAMA_1B} grad_accum=4 parallel.reshard_after_forward=false", "keep_gathered"
+    ),
+    "head": _without("gemma_1b", _GEMMA_1B, "chunked_loss")
+    | _without("gpt2", "model=gpt2 batch_size=16 seq_len=1024", "padded_head")
+    | _without("bert", "model=bert batch_size=32 seq_len=512", "labelled_only"),
     "plan": {
         "llama_1b": f"{_LLAMA_1B} {_EAGER}",
         "llama_1b_full": f"{_LLAMA_1B} {_EAGER} checkpointing=full recipe=tuned batch_size=2 seq_len=8192",
@@ -118,11 +141,13 @@ def ratios(row: Row, label: str, own: Row, other: Row) -> Row:
 
 
 def compared(name: str, rows: dict[str, Row], plan: Row | None) -> Row:
-    """Adds the ratios of tuned to stock, and of the plan to the run."""
+    """Adds the ratios of tuned to stock, of a run without a lever to one with all, and of plan to run."""
     row = rows[name]
+    own = {key: row.get(key) for key in ("compiled_tokens_per_s", "compiled_peak_memory_bytes")}
     if name.endswith("_tuned"):
-        own = {key: row.get(key) for key in ("compiled_tokens_per_s", "compiled_peak_memory_bytes")}
         row = ratios(row, "over_stock", own, rows[name.replace("_tuned", "_stock")])
+    if "_without_" in name:
+        row = ratios(row, "over_all", own, rows[f"{name.partition('_without_')[0]}_all"])
     if plan:
         sizes = {f"eager_{key}": plan[key] for key in ("peak_memory_bytes", "reserved_memory_bytes")}
         row = ratios(row, "plan_over", sizes | {"eager_step_ms": plan["eager"]["step_ms"]}, row)

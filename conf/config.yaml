@@ -49,6 +49,13 @@ tuned: # with recipe=tuned; null switches a lever on wherever it can act
   keep_last_block: null
   keep_memory: null
   shared_memory: null
+  labelled_only: null
+  padded_head: null
+  compiled_norm: null
+  recompute_pointwise: null
+  optimizer_in_backward: null
+  keep_gathered: null
+  direct_collectives: null
   others: true # false leaves off the levers that are null
 
 steps: null # timed steps for each arm; null takes 6, or on a GPU as many as fill 2 s

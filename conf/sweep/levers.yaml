@@ -8,3 +8,10 @@ grids:
   - {recipe: tuned, tuned.keep_last_block: false}
   - {recipe: tuned, tuned.keep_memory: false}
   - {recipe: tuned, tuned.shared_memory: false}
+  - {recipe: tuned, tuned.labelled_only: false}
+  - {recipe: tuned, tuned.padded_head: false}
+  - {recipe: tuned, tuned.compiled_norm: false}
+  - {recipe: tuned, tuned.recompute_pointwise: false}
+  - {recipe: tuned, tuned.optimizer_in_backward: false}
+  - {recipe: tuned, tuned.keep_gathered: false}
+  - {recipe: tuned, tuned.direct_collectives: false}

@@ -5,6 +5,7 @@ Any part may raise Setback, on all ranks at once.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -222,7 +223,9 @@ def _run_arms(trial: Trial, arms: Sequence[str], leader: Leader, harness: Harnes
         for name, value in initial.items():
             local(trained[name]).copy_(value)
         task = make_task(model, workload)
-        seen.sketches[arm] = observe(task, harness, arm, batches, state, leader)
+        # As in a timed step, so that a weight which moves too early shows in the gradients.
+        with task.updating_early(keep_gradients=True) if isinstance(task, Training) else nullcontext():
+            seen.sketches[arm] = observe(task, harness, arm, batches, state, leader)
         if isinstance(task, Training):
             seen.updates[arm] = judge_update(task, initial)
             if task.grad_norm is not None:

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, wraps
+from functools import wraps
 from typing import Any
 from unittest import mock
 
@@ -23,6 +23,7 @@ from torch._dynamo.utils import counters, graph_break_reasons, guard_failures
 from distbench.compile.cuda_graphs import GraphCounts, counting
 from distbench.compile.export import Program, check_exporter, export
 from distbench.compile.flatten import flatten
+from distbench.compile.recomputation import recomputing_pointwise
 from distbench.compile.router_logits import collects_router_logits, with_plain_collector
 from distbench.config.schema import CUDA_GRAPH_MODES, EXPORTED, CompileConfig
 from distbench.errors import BadInput, InvalidRun, first_line, unknown
@@ -42,7 +43,8 @@ def check_backend(settings: CompileConfig, device: torch.device, precision: str)
         return check_exporter(settings.name, device, precision)
     if settings.name == "xla":
         return _load_xla(device)
-    if settings.name not in torch.compiler.list_backends(exclude_tags=()):
+    # Listing them imports them all.
+    if settings.name != "inductor" and settings.name not in torch.compiler.list_backends(exclude_tags=()):
         offered = ["aot_eager", "eager", "none", *EXPORTED, *torch.compiler.list_backends()]
         raise unknown("compile back end", settings.name, offered)
     if device.type != "cuda" and (settings.mode == "reduce-overhead" or settings.name == "cudagraphs"):
@@ -102,9 +104,16 @@ class Compiler:
     checkpoint_file: str | None = None  # where the frames begin that dynamo compiles whole or not at all
     cuda_graphs: GraphCounts = field(default_factory=GraphCounts)
     _programs: dict[tuple[str, int], list[Program]] = field(default_factory=dict)
+    # One object for all blocks, since dynamo reuses a graph only for the same back end.
+    _backends: dict[bool, Callable[..., Any]] = field(default_factory=dict)
 
-    def apply(self, module: nn.Module, blocks: list[str], generates: bool = False) -> None:
-        """Compiles forward alone, which leaves FSDP's hooks outside the graph."""
+    def apply(
+        self, module: nn.Module, blocks: list[str], generates: bool = False, recomputes: bool = False
+    ) -> None:
+        """Compiles forward alone, which leaves FSDP's hooks outside the graph.
+
+        A graph that `recomputes` keeps no pointwise result for backward that it can work out again.
+        """
         self.scope = "block" if self.settings.scope == "block" and blocks else "model"
         paths = blocks if self.scope == "block" else [""]
         if generates:
@@ -117,19 +126,21 @@ class Compiler:
             if self.settings.name in EXPORTED:
                 compiled = self._exported(part, label)
             else:
-                compiled = self.compile(part.forward)
+                compiled = self.compile(part.forward, recomputes)
             if collects:
                 compiled = with_plain_collector(compiled)
             if generates and self.scope == "block":
                 compiled = as_first_layer(part, compiled)
             part.forward = self._switched(part.forward, compiled, label)
 
-    def compile(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return torch.compile(function, backend=self._backend, dynamic=self.settings.dynamic)
+    def compile(self, function: Callable[..., Any], recomputes: bool = False) -> Callable[..., Any]:
+        if recomputes not in self._backends:
+            self._backends[recomputes] = self._make_backend(recomputes)
+        return torch.compile(function, backend=self._backends[recomputes], dynamic=self.settings.dynamic)
 
-    def by_arm(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def by_arm(self, function: Callable[..., Any], label: str) -> Callable[..., Any]:
         """A function that lies outside the blocks, and is compiled in the compiled arm."""
-        return self._switched(function, self.compile(function), function.__name__)
+        return self._switched(function, self.compile(function), label)
 
     def _switched(
         self, eager: Callable[..., Any], compiled: Callable[..., Any], label: str
@@ -166,18 +177,17 @@ class Compiler:
 
         return run
 
-    @cached_property
-    def _backend(self) -> Callable[..., Any]:
-        """One object for all blocks, since dynamo reuses a graph only for the same back end."""
+    def _make_backend(self, recomputes: bool) -> Callable[..., Any]:
         inner: Callable[..., Any] = torch._dynamo.lookup_backend(
             _DYNAMO_NAMES.get(self.settings.name, self.settings.name)
         )
-        options = (
-            {"config_patches": _inductor_options(self.settings)} if self.settings.name == "inductor" else {}
-        )
+        inductor = self.settings.name == "inductor"
 
         def backend(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-            compiled = inner(graph, example_inputs, **options)
+            with ExitStack() as stack:
+                more = stack.enter_context(recomputing_pointwise()) if recomputes else {}
+                options = {"config_patches": _inductor_options(self.settings) | more} if inductor else {}
+                compiled = inner(graph, example_inputs, **options)
             self.graphs += 1
 
             def run(*args: Any) -> Any:

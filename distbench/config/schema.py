@@ -148,6 +148,13 @@ class TunedConfig(Schema):
     keep_last_block: bool | None = None
     keep_memory: bool | None = None
     shared_memory: bool | None = None
+    labelled_only: bool | None = None
+    padded_head: bool | None = None
+    compiled_norm: bool | None = None
+    recompute_pointwise: bool | None = None
+    optimizer_in_backward: bool | None = None
+    keep_gathered: bool | None = None
+    direct_collectives: bool | None = None
     others: bool = True
 
 

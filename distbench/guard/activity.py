@@ -17,7 +17,8 @@ from distbench.common.processes import descendants
 
 _BUSY_SHARE = 0.02  # of one core; low, since a crowded machine gives a busy process little
 _BUSY_BYTES_PER_S = 500_000
-_TORCH = f"{os.sep}torch{os.sep}"
+# The tuned recipe's collectives in shared memory wait in its window, in place of torch's.
+_TORCH = (f"{os.sep}torch{os.sep}", os.path.join("distbench", "recipe", "window.py"))
 _MOST_FRAMES = 200
 _TIGHT_LOOP_PLACES = 4
 
@@ -34,7 +35,7 @@ class Glimpse:
 
     @property
     def in_torch(self) -> bool:
-        return bool(self.stack) and _TORCH in self.stack[-1].filename
+        return bool(self.stack) and any(place in self.stack[-1].filename for place in _TORCH)
 
     @property
     def place(self) -> Place:

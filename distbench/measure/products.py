@@ -68,6 +68,8 @@ def op_flops(func: Any, args: Any, kwargs: Any, output: Any, only_needed: bool =
     def wanted(tensor: Tensor) -> bool:
         return tensor.requires_grad or not only_needed
 
+    if name == "count_flops":
+        return args[2] if only_needed else 0
     if pair := factors(func, args):
         left, right = pair
         return 2 * left.numel() * (right.shape[-1] if right.dim() > 1 else 1)

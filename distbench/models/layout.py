@@ -37,6 +37,11 @@ class Layout:
     notes: list[str]
     pattern: Pattern | None  # if all lists are as long
 
+    @property
+    def has_units_in_blocks(self) -> bool:
+        inside = tuple(f"{block}." for block in self.blocks)
+        return any(unit.startswith(inside) for unit in self.units)
+
 
 def find_layout(module: nn.Module, model: ModelConfig) -> Layout:
     notes = []

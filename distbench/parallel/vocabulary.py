@@ -18,19 +18,42 @@ Kernel = Callable[..., tuple[Tensor, Tensor]]  # `exponentiate`, compiled or not
 
 
 @dataclass(frozen=True)
+class Scaling:
+    """What a model does to each logit before its loss: cap * tanh(scale * logit / cap), or only scale it."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self.cap:
+            return (logits * (self.scale / self.cap)).tanh_().mul_(self.cap)
+        return logits if self.scale == 1 else logits * self.scale
+
+    def slope(self, scaled: Tensor) -> Tensor | float:
+        """At the logits that gave `scaled`. The constant factor `scale` is left to the caller."""
+        return (scaled / self.cap).square_().neg_().add_(1) if self.cap else 1.0
+
+
+UNSCALED = Scaling()
+
+
+@dataclass(frozen=True)
 class Vocabulary:
     line: Line
     start: int  # of this rank's tokens
     length: int
 
-    def to_gradients(self, logits: Tensor, targets: Tensor, kernel: Kernel) -> tuple[Tensor, Tensor]:
+    def to_gradients(
+        self, logits: Tensor, targets: Tensor, kernel: Kernel, scaling: Scaling = UNSCALED
+    ) -> tuple[Tensor, Tensor]:
         """As the function below. Three numbers a token travel, and never the logits."""
         here = (targets >= self.start) & (targets < self.start + self.length)
         columns = (targets - self.start) * here
-        own = logits.gather(-1, columns).float()
-        largest = reduced(logits.amax(-1, keepdim=True).float(), self.line, dist.ReduceOp.MAX)
-        sums, chosen = reduced(torch.stack([kernel(logits, largest)[1], own * here]), self.line)
-        logits.scatter_(-1, columns, ((own - largest).exp() - sums * here).to(logits.dtype))
+        own = scaling(logits.gather(-1, columns).float())
+        largest = reduced(scaling(logits.amax(-1, keepdim=True).float()), self.line, dist.ReduceOp.MAX)
+        sums, chosen = reduced(torch.stack([kernel(logits, scaling, largest)[1], own * here]), self.line)
+        of_own = ((own - largest).exp() - sums * here) * scaling.slope(own)
+        logits.scatter_(-1, columns, of_own.to(logits.dtype))
         return sums.log() + largest - chosen, sums
 
     def argmax(self, logits: Tensor) -> Tensor:
@@ -39,24 +62,28 @@ class Vocabulary:
         return gather(columns + self.start, self.line, -1).gather(-1, winner).squeeze(-1)
 
 
-def exponentiate(logits: Tensor, largest: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """Overwrites logits with exp(logit - the row's largest). Returns the largest, and each row's sum."""
-    wide = logits.float()
+def exponentiate(logits: Tensor, scaling: Scaling, largest: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    """Overwrites logits with exp(logit - the row's largest). Returns the largest, and each row's sum.
+
+    All three are of the scaled logits. What it leaves behind is also multiplied by the slope of their cap.
+    """
+    wide = scaling(logits.float())
+    slope = scaling.slope(wide)
     largest = wide.amax(-1, keepdim=True) if largest is None else largest
     sums = wide.sub_(largest).exp_().sum(-1, keepdim=True)
-    logits.copy_(wide)
+    logits.copy_(wide.mul_(slope) if scaling.cap else wide)
     return largest, sums
 
 
 def to_gradients(
-    logits: Tensor, targets: Tensor, kernel: Kernel, vocabulary: Vocabulary | None
+    logits: Tensor, targets: Tensor, kernel: Kernel, vocabulary: Vocabulary | None, scaling: Scaling
 ) -> tuple[Tensor, Tensor]:
-    """Overwrites logits with their gradient times each row's sum. Returns each row's loss, and that sum."""
+    """Overwrites logits with their gradient times sum / scale. Returns each row's loss, and its sum."""
     if vocabulary:
-        return vocabulary.to_gradients(logits, targets, kernel)
-    chosen = logits.gather(-1, targets).float()
-    largest, sums = kernel(logits)
-    logits.scatter_(-1, targets, ((chosen - largest).exp() - sums).to(logits.dtype))
+        return vocabulary.to_gradients(logits, targets, kernel, scaling)
+    chosen = scaling(logits.gather(-1, targets).float())
+    largest, sums = kernel(logits, scaling)
+    logits.scatter_(-1, targets, (((chosen - largest).exp() - sums) * scaling.slope(chosen)).to(logits.dtype))
     return sums.log() + largest - chosen, sums
 
 

@@ -5,7 +5,7 @@ from statistics import geometric_mean
 
 from distbench.config.hardware import Calibration, Hardware, is_device
 from distbench.config.keys import Role
-from distbench.config.schema import Config
+from distbench.config.schema import LEVERS, Config
 from distbench.errors import BadInput
 from distbench.plan.doubts import shares
 from distbench.plan.estimate import planned_arms, planned_step
@@ -29,7 +29,9 @@ def calibrate(origin: Origin, measured: Config, planned: Config, hardware: Hardw
     if obstacle := _obstacle(origin, hardware):
         return Calibration(f"{run} gives only its settings, since {obstacle}")
     try:
-        step = planned_step(measured, _as_in_run(hardware, origin), origin.world_size)
+        step = planned_step(
+            _with_its_levers(measured, origin), _as_in_run(hardware, origin), origin.world_size
+        )
         seconds = _measured_seconds(origin, measured)
         errors = {arm: time_step(step, hardware, arm).seconds / each for arm, each in seconds.items()}
     except RateUnknown:
@@ -59,6 +61,12 @@ def calibrate(origin: Origin, measured: Config, planned: Config, hardware: Hardw
         return Calibration(f"{run} gives only its settings, since {cause}")
     told = f"{run} is of another model, so it corrects only the rates of products and attention, by {off}"
     return Calibration(f"{told}, and does not narrow the range", slower)
+
+
+def _with_its_levers(measured: Config, origin: Origin) -> Config:
+    """The same keys may switch on more levers now than in the release that made the run."""
+    idle = {lever: False for lever in LEVERS if lever not in origin.result.levers}
+    return replace(measured, tuned=replace(measured.tuned, **idle)) if origin.result.levers else measured
 
 
 def fit_to_run(step: Step, hardware: Hardware, arm: str, seconds: float) -> dict[str, float]:

@@ -177,8 +177,7 @@ def _has_units_in_graphs(workload: Workload) -> bool:
     """Whether FSDP's hooks lie inside the compiled blocks, where each of them breaks the graph."""
     config, layout = workload.config, workload.layout
     by_block = "compiled" in config.arms and config.compile.scope == "block"
-    inside = tuple(f"{block}." for block in layout.blocks)
-    return by_block and workload.strategy.shards and any(unit.startswith(inside) for unit in layout.units)
+    return by_block and workload.strategy.shards and layout.has_units_in_blocks
 
 
 def _left_out(workload: Workload) -> list[str]:

@@ -21,6 +21,7 @@ class Fusion:
         self._made: set[int] = set()  # the storages that the present kernel has made
         self._read: dict[int, dict[int, int]] = {}  # and its pieces of the others, by their starts
         self._unwritten: dict[int, int] = {}
+        self._of_forward: set[int] = set()  # the storages that such operators have made in forward
 
     def join(
         self, inputs: Sequence[Piece], outputs: Sequence[Piece], work: Counter[str], backward: bool
@@ -36,6 +37,14 @@ class Fusion:
         for piece in outputs:
             self._made.add(piece.storage)
             self._unwritten[piece.storage] = piece.size
+            if not backward:
+                self._of_forward.add(piece.storage)
+
+    def recomputed(self, inputs: Sequence[Piece]) -> int:
+        """What it takes to read and write again those inputs of a product in backward that were not kept."""
+        again = [piece for piece in inputs if piece.storage in self._of_forward]
+        self._of_forward.difference_update(piece.storage for piece in again)
+        return 2 * sum(piece.size for piece in again)
 
     def end(self, inputs: Sequence[Piece], outputs: Sequence[Piece], work: Counter[str]) -> None:
         """Any other operator, which needs its inputs in memory."""

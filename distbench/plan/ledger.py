@@ -31,7 +31,8 @@ from distbench.runtime.nested import map_tensors, tensors_in
 from distbench.runtime.operators import named_arguments
 from distbench.runtime.weightless import MOST_REAL_ELEMENTS, Weightless
 
-_FREE = ("_unsafe_view", "all_gather_copy_in", "zeros_like")  # the last makes the optimizer's state, once
+# zeros_like makes the optimizer's state, once.
+_FREE = ("_unsafe_view", "all_gather_copy_in", "zeros_like", "count_flops")
 _LOOK_UPS = ("embedding", "gather", "index", "index_select", "scatter_", "index_copy_")  # touch only a part
 _ALWAYS_MAPPED = 2**25  # glibc maps a tensor of this size anew each time, so that each of its pages faults
 
@@ -108,9 +109,9 @@ class Ledger(Weightless):
             holding.kind = kind or holding.kind
         return holdings
 
-    def backdate(self, tensors: Iterable[Any]) -> None:
+    def backdate(self, tensors: Iterable[Any], kind: str) -> None:
         """What the first step leaves behind is there throughout every later one."""
-        lasting = {id(holding): holding for holding in self.hold(tensors)}
+        lasting = {id(holding): holding for holding in self.hold(tensors, kind)}
         others = [change for change in self.record.changes if id(change[1]) not in lasting]
         self.record.changes[:] = [*((None, holding, holding.size) for holding in lasting.values()), *others]
 
@@ -169,6 +170,9 @@ class Ledger(Weightless):
         if func.namespace == "c10d":
             self._collective(func, args)
             return finished_collective(func, args)
+        if collective_of(func):  # through shared memory
+            self.hold(args[1] if "reduce" in func.__name__ else (), "whole gradients")
+            return self._collective(func, args)
         if func is torch.ops.aten.add.Tensor and self._adds_in_place(*args):
             self._count(func, args, kwargs, args[0], inputs, inputs[:1])
             return args[0]
@@ -256,6 +260,8 @@ class Ledger(Weightless):
         else:
             work.update({"pointwise bytes": moved, "pointwise kernels": 1})
             return self._fusion.join(read, written, work, self._in_backward and not is_recomputing())
+        if flops and not is_attention(func) and self._in_backward and not is_recomputing():
+            work["recomputed bytes"] += self._fusion.recomputed(read)
         self._fusion.end(read, written, work)
 
     def _pieces(self, tensors: list[Tensor], sizes: list[int]) -> list[Piece]:

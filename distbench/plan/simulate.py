@@ -25,7 +25,7 @@ from distbench.plan.depths import Trace, Usage, extend, find_groups
 from distbench.plan.ledger import Ledger, Record, Segment
 from distbench.plan.scans import Costs, folded_scans
 from distbench.plan.stand_ins import SimulatedDDP, gpu_kernels, only_first_shards
-from distbench.recipe.shared_memory import WINDOW_BYTES
+from distbench.recipe.window import window_bytes
 from distbench.runtime.nested import tensors_in
 from distbench.runtime.resources import trim_heap
 from distbench.transforms import checkpointing
@@ -54,7 +54,8 @@ class _Unread(Exception):
 def most_rounds(config: Config) -> int:
     """The first, one that stands for all that follow, and the last if that is unlike them."""
     alike = config.parallel.sync_micro_steps and config.parallel.tensor == config.parallel.expert == 1
-    return 2 if config.trains and alike else 3
+    keeps_whole = config.recipe == "tuned" and not config.parallel.reshard_after_forward  # until the last
+    return 2 if config.trains and alike and not keeps_whole else 3
 
 
 def simulate(workload: Workload, whole: bool = False) -> tuple[Trace, set[str]]:
@@ -120,7 +121,7 @@ def _trace(workload: Workload, depth: int | None, scans: Costs | None) -> tuple[
         cuts = cuts_of(module)
         ledger.tied_shapes = {part_shape(shapes[name][0], cuts.get(name, ())) for name in tied}
         if "shared_memory" in levers:
-            window = torch.empty(WINDOW_BYTES // 4)
+            window = torch.empty(window_bytes(workload.ranks.world_size) // 4)
             ledger.hold([window], "communication")
         _follow_blocks(blocks, ledger)
         ledger.kind = "optimizer"
@@ -151,9 +152,7 @@ def _as_simulated(workload: Workload, ledger: Ledger) -> Workload:
     if isinstance(strategy, DDP):
         strategy = SimulatedDDP(settings, workload.ranks)
         strategy.ledger = ledger
-    levers = tuple(
-        lever for lever in workload.recipe.levers if lever not in ("compiled_loss", "shared_memory")
-    )
+    levers = tuple(lever for lever in workload.recipe.levers if lever != "compiled_loss")
     return replace(workload, config=config, strategy=strategy, recipe=replace(workload.recipe, levers=levers))
 
 
@@ -234,7 +233,7 @@ def _step(task: Any, workload: Workload, ledger: Ledger) -> None:
         if collecting:
             gc.enable()
     if isinstance(task, Training):
-        ledger.backdate(tensors_in(task.optimizer.state))
+        ledger.backdate(tensors_in(task.optimizer.state), "optimizer")
 
 
 def _summarise(record: Record, offloaded: bool) -> Trace:

@@ -90,6 +90,8 @@ def _time_phase(
         share = hardware.compiled_traffic if arm == "compiled" and part.compiles else 1
         work = part.work
         _add(busy, corrected(_computing(work, share, phase.name, step, hardware)))
+        if arm == "compiled" and part.compiles and "recompute_pointwise" in step.levers:
+            _add(busy, corrected({"elementwise": memory_seconds(hardware, work["recomputed bytes"])}))
         _add(busy, corrected(_communicating(work, True, step, hardware)))
         background.append(corrected(_communicating(work, False, step, hardware)))
         operators = (work["kernels"] + _after_fusion(work, "kernels", share)) * hardware.launch_us
@@ -158,7 +160,8 @@ def _communicating(work: Counter[str], awaited: bool, step: Step, hardware: Hard
             if not (size := work[key := traffic_key(line, name)]):
                 continue
             if of_fsdp and "shared_memory" in step.levers:  # written once and read once
-                seconds = memory_seconds(hardware, 4 * size * (members - 1) / members)
+                own = 2 * size / members * ("direct_collectives" in step.levers)  # which FSDP's copies move
+                seconds = memory_seconds(hardware, 4 * size * (members - 1) / members + own)
             else:
                 seconds = collective_seconds(hardware, name, size, work[f"{key} calls"], members, on_node)
             if awaited and hardware.device == "cuda":  # the streams hand over, and the ranks fall in step

@@ -7,8 +7,9 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from distbench.models.layout import Layout
+from distbench.recipe.direct import DirectGather, DirectReduce
 from distbench.recipe.levers import Recipe
-from distbench.recipe.shared_memory import use_shared_memory
+from distbench.recipe.shared_memory import Collectives, use_shared_memory
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import keeping_freed_memory
 
@@ -26,7 +27,14 @@ def tune_units(model: nn.Module, recipe: Recipe, layout: Layout, ranks: Ranks) -
     if "keep_last_block" in recipe.levers:
         module.get_submodule(layout.blocks[-1]).set_reshard_after_forward(False)
     if "shared_memory" in recipe.levers:
-        use_shared_memory(module, ranks)
+        direct = "direct_collectives" in recipe.levers
+        gather, reduce = (DirectGather(), DirectReduce()) if direct else (Collectives(), Collectives())
+        use_shared_memory(module, ranks, gather, reduce)
+
+
+def begin_micro_step(model: nn.Module, recipe: Recipe, last: bool) -> None:
+    if "keep_gathered" in recipe.levers and isinstance(model, FSDPModule):
+        model.set_reshard_after_backward(last)
 
 
 def tuned_process(recipe: Recipe) -> AbstractContextManager[None]:

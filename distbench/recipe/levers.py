@@ -1,9 +1,8 @@
 """Decides which levers act on a workload. One that was asked for by name and cannot act is refused."""
 
 import os
-import platform
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 
 from torch import nn
@@ -15,11 +14,13 @@ from distbench.models.layout import Layout, untied
 from distbench.parallel.fsdp import FSDP2
 from distbench.parallel.mesh import REPLICATE
 from distbench.parallel.strategy import Strategy
-from distbench.recipe import shared_memory
-from distbench.recipe.ends import NoPlainHead, find_end, find_label_shift
+from distbench.recipe import window
+from distbench.recipe.ends import HeadLoss, NoPlainHead, find_end, find_loss, find_norms
 from distbench.runtime.precision import Precision
+from distbench.runtime.resources import has_glibc
 
 _PROBE_LENGTH = 8
+ALIGNED_COLUMNS = 8  # 16 bytes in half precision, which the fastest products of a GPU need
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Recipe:
     levers: tuple[str, ...] = ()  # those that act
     embedding: str | None = None  # paths
     head: str | None = None
-    shifted_labels: bool = False
+    loss: HeadLoss = field(default_factory=HeadLoss)
     notes: tuple[str, ...] = ()
 
 
@@ -47,7 +48,7 @@ def find_recipe(
     head = find_end(module, "get_output_embeddings", nn.Linear)
 
     @cache
-    def shift() -> bool | NoPlainHead:
+    def loss() -> HeadLoss | NoPlainHead:
         if head is None:
             return NoPlainHead("get_output_embeddings() gives no nn.Linear that has one place in the model")
         if batches.custom:
@@ -55,26 +56,29 @@ def find_recipe(
         length = config.seq_len if config.model.fixed_length else max(config.model.min_seq_len, _PROBE_LENGTH)
         batch = batches.probe(min(length, config.seq_len))
         try:
-            return find_label_shift(spare(), head, batch)
+            return find_loss(spare(), head, batch)
         except NoPlainHead as reason:
             return NoPlainHead(str(reason))  # without the traceback, which holds the spare model
 
     levers: list[str] = []
+    parallel = config.parallel
     world_size, local_size = strategy.ranks.world_size, strategy.ranks.local_size
     training = (lambda: config.trains, "task=train")
     fsdp2 = (lambda: isinstance(strategy, FSDP2), "parallel=fsdp or hsdp")
     on_cpu = (lambda: config.device == "cpu", "device=cpu")
-    plain_head = (lambda: isinstance(shift(), bool), "a linear head whose loss is a plain cross-entropy")
+    plain_head = (lambda: isinstance(loss(), HeadLoss), "a linear head whose loss is a plain cross-entropy")
+    one_line = (lambda: fsdp2[0]() and REPLICATE not in strategy.mesh.axes, "parallel=fsdp")
+    uncut = (lambda: parallel.tensor == parallel.expert == 1, "parallel.tensor and expert at 1")
+    chunked = (lambda: "chunked_loss" in levers, "tuned.chunked_loss")
+    compiles = (lambda: config.compile.name != "none", "a compile back end")
+    by_block = (lambda: config.compile.scope == "block" and layout.blocks, "a model compiled by block")
     needs: dict[str, list[tuple[Callable[[], object], str]]] = {
         "chunked_loss": [
             training,
             (lambda: not precision.scales_loss, "bf16 or fp32: fp16's loss scale comes too late for it"),
             plain_head,
         ],
-        "compiled_loss": [
-            (lambda: "chunked_loss" in levers, "tuned.chunked_loss"),
-            (lambda: config.compile.name != "none", "a compile back end"),
-        ],
+        "compiled_loss": [chunked, compiles],
         "fused_optimizer": [
             training,
             (
@@ -91,21 +95,69 @@ def find_recipe(
         "keep_last_block": [
             training,
             fsdp2,
-            (lambda: config.parallel.reshard_after_forward, "parallel.reshard_after_forward"),
+            (lambda: parallel.reshard_after_forward, "parallel.reshard_after_forward"),
             (lambda: set(layout.blocks[-1:]) & set(layout.units), "blocks that are units"),
         ],
-        "keep_memory": [on_cpu, (lambda: platform.libc_ver()[0] == "glibc", "glibc")],
+        "keep_memory": [on_cpu, (has_glibc, "glibc")],
         "shared_memory": [
             on_cpu,
-            (lambda: fsdp2[0]() and REPLICATE not in strategy.mesh.axes, "parallel=fsdp"),
-            (
-                lambda: config.parallel.tensor == config.parallel.expert == 1,
-                "parallel.tensor and expert at 1",
-            ),
+            one_line,
+            uncut,
             (lambda: 1 < world_size == local_size, "several ranks, all on one host"),
-            (lambda: local_size <= shared_memory.MOST_RANKS, f"at most {shared_memory.MOST_RANKS} ranks"),
-            (lambda: os.path.isdir(shared_memory.FOLDER), shared_memory.FOLDER),
+            (lambda: local_size <= window.MOST_RANKS, f"at most {window.MOST_RANKS} ranks"),
+            (lambda: os.path.isdir(window.FOLDER), window.FOLDER),
         ],
+        "labelled_only": [
+            chunked,
+            (
+                lambda: batches.ragged or batches.kind in ("masked_lm", "image_text_to_text"),
+                "tokens without a label, as padded or packed examples, masked text and images have them",
+            ),
+        ],
+        "padded_head": [
+            chunked,
+            (lambda: config.device == "cuda", "device=cuda"),
+            (lambda: precision.products.itemsize == 2, "products in half precision"),
+            (
+                lambda: module.get_parameter(f"{head}.weight").shape[0] % (ALIGNED_COLUMNS * parallel.tensor),
+                f"a vocabulary that is no multiple of {ALIGNED_COLUMNS} on each tensor rank",
+            ),
+        ],
+        "compiled_norm": [
+            training,
+            compiles,
+            by_block,
+            (lambda: find_norms(module, layout.blocks), "a norm outside the blocks that is not torch's own"),
+        ],
+        "recompute_pointwise": [
+            training,
+            (lambda: config.compile.name == "inductor", "compile=inductor"),
+            (
+                lambda: config.checkpointing == "none" or config.checkpoint_share < 1,
+                "blocks without checkpointing",
+            ),
+        ],
+        "optimizer_in_backward": [
+            training,
+            one_line,  # HSDP holds every unit's gradient to the end of backward
+            uncut,
+            (lambda: layout.units, "several units"),
+            (
+                lambda: not compiles[0]() or (by_block[0]() and not layout.has_units_in_blocks),
+                "units outside the compiled graphs, since it counts their calls",
+            ),
+            (lambda: config.grad_accum == 1, "grad_accum=1, since accumulating keeps every gradient anyway"),
+            (lambda: not config.max_grad_norm, "no max_grad_norm, since clipping takes all gradients"),
+            (lambda: not precision.scales_loss, "bf16 or fp32: fp16 skips a step if any gradient overflows"),
+            (lambda: not parallel.cpu_offload, "no parallel.cpu_offload"),
+        ],
+        "keep_gathered": [
+            training,
+            fsdp2,
+            (lambda: not parallel.reshard_after_forward, "parallel.reshard_after_forward=false"),
+            (lambda: config.grad_accum > 1, "grad_accum above 1"),
+        ],
+        "direct_collectives": [(lambda: "shared_memory" in levers, "tuned.shared_memory")],
     }
     notes = []
     for lever in LEVERS:
@@ -116,7 +168,7 @@ def find_recipe(
         if lack is None:
             levers.append(lever)
             continue
-        need = f"{lack[1]}, and {shift()}" if lack is plain_head else lack[1]
+        need = f"{lack[1]}, and {loss()}" if lack is plain_head else lack[1]
         if asked:
             raise BadInput(f"tuned.{lever}=true needs {need}")
         if lack is plain_head:  # the one cause that the settings do not show
@@ -124,4 +176,6 @@ def find_recipe(
     if not levers:
         refusal = "no lever of recipe=tuned acts on this run, so it would be the stock one; use recipe=stock"
         raise BadInput(". ".join([refusal, *notes]))
-    return Recipe(tuple(levers), embedding, head, "chunked_loss" in levers and shift() is True, tuple(notes))
+    found = loss() if "chunked_loss" in levers else HeadLoss()
+    assert isinstance(found, HeadLoss)
+    return Recipe(tuple(levers), embedding, head, found, tuple(notes))

@@ -3,11 +3,9 @@
 gloo sends both through sockets, and reduces the whole gradient on every rank to keep one part of it.
 """
 
-import os
-import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+import math
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 import torch
@@ -16,111 +14,102 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 from torch.profiler import record_function
 
-from distbench.errors import BadInput
+from distbench.recipe.window import Window, open_window
 from distbench.runtime.ranks import Ranks
 
-FOLDER = "/dev/shm"
-WINDOW_BYTES = 8 * 2**20  # for all ranks; data passes through it in rounds
-MOST_RANKS = 16  # beyond, a round would carry too little
-_ALIGNMENT = 64
+TRACED_AS = "shared_memory:collective"
+_open: list[Window] = []  # an operator's arguments cannot carry it
 
 
-@dataclass
-class _Window:
-    """Two halves take turns, so one barrier a round keeps writers from overtaking readers."""
-
-    memory: Tensor
-    ranks: Ranks
-    rounds: int = 0
-
-    def capacity(self, dtype: torch.dtype, slots: int) -> int:
-        return WINDOW_BYTES // 2 // slots // _ALIGNMENT * _ALIGNMENT // dtype.itemsize
-
-    def next_slots(self, dtype: torch.dtype, *shape: int) -> Tensor:
-        self.rounds += 1
-        return self.memory.view(2, -1)[self.rounds % 2].view(dtype)[: torch.Size(shape).numel()].view(shape)
-
-
-_open: list[_Window] = []  # an operator's arguments cannot carry it
+def _rounds(lengths: Sequence[int], most: int) -> Iterator[list[tuple[int, slice, int]]]:
+    """Deals tensors of these lengths out to slots: (which tensor, its stretch, its place in the slot)."""
+    pieces, used = [], 0
+    for index, length in enumerate(lengths):
+        start = 0
+        while start < length:
+            count = min(length - start, most - used)
+            pieces.append((index, slice(start, start + count), used))
+            start, used = start + count, used + count
+            if used == most:
+                yield pieces
+                pieces, used = [], 0
+    if pieces:
+        yield pieces
 
 
-@torch.library.custom_op("distbench::allgather", mutates_args=["whole"])
-def _all_gather(whole: Tensor) -> None:
-    """FSDP has put this rank's part in its place already."""
-    window, ranks = _open[-1], _open[-1].ranks
-    for parts in whole.view(ranks.world_size, -1).split(window.capacity(whole.dtype, ranks.world_size), 1):
-        slots = window.next_slots(whole.dtype, *parts.shape)
-        slots[ranks.rank].copy_(parts[ranks.rank])
-        ranks.barrier()
-        for peer in _peers(ranks):
-            parts[peer].copy_(slots[peer])
+@torch.library.custom_op("distbench::allgather", mutates_args=["wholes"])
+def all_gather(wholes: list[Tensor], owns: list[Tensor]) -> None:
+    """Each whole has a row for each rank. This rank's may be in its place already."""
+    [window] = _open
+    most = window.capacity(wholes[0].dtype, window.size)
+    for pieces in _rounds([len(own) for own in owns], most):
+        slots = window.next_slots(wholes[0].dtype, window.size, most)
+        for index, stretch, place in pieces:
+            own = owns[index][stretch]
+            slots[window.rank, place : place + len(own)].copy_(own)
+            wholes[index][window.rank, stretch].copy_(own)
+        window.barrier()
+        for (index, stretch, place), peer in product(pieces, window.peers):
+            part = wholes[index][peer, stretch]
+            part.copy_(slots[peer, place : place + len(part)])
 
 
 @torch.library.custom_op("distbench::reduce_scatter", mutates_args=["own"])
-def _reduce_scatter(own: Tensor, whole: Tensor, average: bool) -> None:
-    window, ranks = _open[-1], _open[-1].ranks
-    size, rank = ranks.world_size, ranks.rank
-    most = window.capacity(whole.dtype, size * (size - 1))
-    for total, parts in zip(own.split(most), whole.view(size, -1).split(most, 1), strict=True):
-        slots = window.next_slots(whole.dtype, size, size - 1, len(total))  # by receiver, then by distance
-        for distance, peer in enumerate(_peers(ranks)):
-            slots[peer, distance].copy_(parts[peer])
-        ranks.barrier()
-        torch.add(parts[rank], slots[rank, 0], out=total)
-        for received in slots[rank, 1:]:
-            total += received
-        if average:
-            total /= size
+def reduce_scatter(own: Tensor, wholes: list[Tensor], message: Tensor, average: bool) -> None:
+    """Splits each whole by its first dimension, as FSDP does, so the last ranks' parts may be short.
+
+    `own` takes this rank's parts, each padded. `message` has the size of all ranks', for those who count.
+    """
+    [window] = _open
+    size, rank = window.size, window.rank
+    lengths = [math.ceil(len(whole) / size) * whole.shape[1:].numel() for whole in wholes]
+    parts = [
+        [flat[receiver * length : (receiver + 1) * length] for receiver in range(size)]
+        for flat, length in zip(map(torch.flatten, wholes), lengths, strict=True)
+    ]
+    totals, most = own.split(lengths), window.capacity(own.dtype, size * (size - 1))
+    for pieces in _rounds(lengths, most):
+        slots = window.next_slots(own.dtype, size, size - 1, most)  # by receiver, then by distance
+        for (index, stretch, place), (distance, peer) in product(pieces, enumerate(window.peers)):
+            part = parts[index][peer][stretch]
+            slots[peer, distance, place : place + len(part)].copy_(part)
+        window.barrier()
+        for index, stretch, place in pieces:
+            part = parts[index][rank][stretch]
+            first, *others = slots[rank, :, place : place + len(part)]
+            total = torch.add(part, first, out=totals[index][stretch][: len(part)])
+            for received in others:
+                total += received
+            if average:
+                total /= size
 
 
-def _peers(ranks: Ranks) -> list[int]:
-    return [(ranks.rank + distance) % ranks.world_size for distance in range(1, ranks.world_size)]
-
-
-class _Collectives:
+class Collectives:
     """What FSDP asks of a custom collective."""
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, op: Any = None, **_: Any) -> None:
-        with record_function("shared_memory:collective"):
+        with record_function(TRACED_AS):
             if op is None:
-                _all_gather(output_tensor)
-            elif op in (dist.ReduceOp.AVG, dist.ReduceOp.SUM):
-                _reduce_scatter(output_tensor, input_tensor, op == dist.ReduceOp.AVG)
+                all_gather([output_tensor.view(-1, len(input_tensor))], [input_tensor])
             else:
-                raise NotImplementedError(f"a reduce-scatter with {op}")
+                reduce_scatter(output_tensor, [input_tensor], input_tensor, averages(op))
 
 
-def _map_window(ranks: Ranks) -> Tensor:
-    path, memory, problem = None, None, None
-    try:
-        if ranks.rank == 0:
-            descriptor, path = tempfile.mkstemp(prefix="distbench-", dir=FOLDER)
-            with open(descriptor, "wb") as stream:
-                stream.write(bytes(WINDOW_BYTES))  # a full file system must fail here, not by SIGBUS later
-    except OSError as error:
-        problem = error.strerror
-    path, problem = ranks.gather((path, problem))[0]
-    if path and not problem:
-        if os.path.exists(path):
-            memory = torch.from_file(path, shared=True, size=WINDOW_BYTES, dtype=torch.uint8)
-        else:
-            problem = "the ranks do not share it"
-    problems = set(ranks.gather(problem)) - {None}
-    if path and ranks.rank == 0:
-        with suppress(OSError):
-            os.unlink(path)  # the mappings stay, and nothing is left behind however the run ends
-    if problems or memory is None:
-        raise BadInput(f"cannot use {FOLDER}: {problems.pop()}; set tuned.shared_memory=false")
-    return memory
+def averages(op: Any) -> bool:
+    if op not in (dist.ReduceOp.AVG, dist.ReduceOp.SUM):
+        raise NotImplementedError(f"a reduce-scatter with {op}")
+    return op == dist.ReduceOp.AVG
 
 
-def use_shared_memory(module: torch.nn.Module, ranks: Ranks) -> None:
-    _open[:] = [_Window(_map_window(ranks), ranks)]
-    collectives: Any = _Collectives()
+def use_shared_memory(module: torch.nn.Module, ranks: Ranks, gather: Any, reduce: Any) -> None:
+    if ranks.control is not None:  # a plan's rank has no peers, and its ledger takes the operators
+        while _open:
+            _open.pop().close()
+        _open.append(open_window(ranks))
     for unit in module.modules():
         if isinstance(unit, FSDPModule):
-            unit.set_custom_all_gather(collectives)
-            unit.set_custom_reduce_scatter(collectives)
+            unit.set_custom_all_gather(gather)
+            unit.set_custom_reduce_scatter(reduce)

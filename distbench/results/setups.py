@@ -293,6 +293,8 @@ def _environment(result: Result) -> Facts:
     devices = known.get("devices")
     names = ("versions", "variables", "threads", "backend", "tf32")
     kept: Facts = {key: known[key] for key in names if key in known}
+    if result.config.get("recipe") == "tuned":  # or the repeats of two releases' recipes would be one setup
+        kept["recipe_levers"] = len(set(result.config.get("tuned") or ()) - {"others"})
     if isinstance(devices, list):
         kept["devices"] = " + ".join(sorted(set(map(str, devices))))
     return {key: value for key, value in flatten(kept).items() if not _PLACE.search(key)}

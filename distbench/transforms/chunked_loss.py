@@ -1,6 +1,7 @@
 """The output head and its cross-entropy, a chunk of tokens at a time, so that all logits never exist."""
 
 import math
+from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any
 
@@ -21,10 +22,27 @@ from distbench.parallel.vocabulary import (
     to_gradients,
     vocabulary_of,
 )
+from distbench.recipe.ends import HeadLoss
+from distbench.recipe.levers import ALIGNED_COLUMNS
+from distbench.runtime.fake import FakeTensor
+from distbench.runtime.operators import count_flops
 from distbench.transforms.transform import Site, Transform
 
-LEAST_CHUNK_TOKENS = 256  # each chunk streams the whole weight three times
+LEAST_CHUNK_TOKENS = 512  # each chunk streams the whole weight three times
+LEAST_LABELLED_TOKENS = 256  # of a chunk, where smaller ones let more be left out
 MOST_CHUNKS = 8  # each one rounds a half-precision gradient once more
+PADDED_COLUMNS = 64
+
+
+@dataclass(frozen=True)
+class Chunking:
+    """How a head's loss is taken."""
+
+    loss: HeadLoss
+    kernel: Kernel = exponentiate
+    vocabulary: Vocabulary | None = None
+    labelled_only: bool = False
+    padded: bool = False
 
 
 def choose(config: Config, draft: Site) -> Transform | None:
@@ -32,18 +50,35 @@ def choose(config: Config, draft: Site) -> Transform | None:
 
 
 def _apply(site: Site) -> None:
-    recipe = site.recipe
-    if "chunked_loss" in recipe.levers:
-        kernel = site.compiler.by_arm(exponentiate) if "compiled_loss" in recipe.levers else exponentiate
+    head, loss, levers = str(site.recipe.head), site.recipe.loss, site.recipe.levers
+    if "chunked_loss" in levers:
         line = site.mesh.line(TENSOR) if site.mesh and TENSOR in site.split.axes else None
-        vocabulary = vocabulary_of(site.module.get_submodule(str(recipe.head)), line)
-        shifts = recipe.shifted_labels and not site.split.head  # a split loss hands over its targets
-        apply_chunked_loss(site.module, str(recipe.head), shifts, kernel, vocabulary)
+        chunking = Chunking(
+            replace(loss, shifted=False) if site.split.head else loss,  # a split loss hands over its targets
+            site.compiler.by_arm(exponentiate, "the loss") if "compiled_loss" in levers else exponentiate,
+            vocabulary_of(site.module.get_submodule(head), line),
+            labelled_only="labelled_only" in levers,
+            padded="padded_head" in levers,
+        )
+        apply_chunked_loss(site.module, head, chunking)
 
 
-def _chunks(*tensors: Tensor) -> list[tuple[Tensor, ...]]:
-    count = min(MOST_CHUNKS, math.ceil(len(tensors[0]) / LEAST_CHUNK_TOKENS))
-    return list(zip(*(tensor.chunk(count) for tensor in tensors), strict=True))
+def _chunk_size(tokens: int, how: Chunking) -> int:
+    least = LEAST_LABELLED_TOKENS if how.labelled_only else LEAST_CHUNK_TOKENS
+    return math.ceil(tokens / min(MOST_CHUNKS, math.ceil(tokens / least)))
+
+
+def _chunks(size: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
+    return list(zip(*(tensor.split(size) for tensor in tensors), strict=True))
+
+
+def _labelled(rows: Tensor, targets: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The labelled rows, filled up to whole chunks, so that no batch brings a shape to compile anew."""
+    unlabelled = targets == IGNORED_LABEL
+    count = len(targets) - (0 if isinstance(targets, FakeTensor) else int(unlabelled.sum()))
+    more = (0, max(1, math.ceil(count / size)) * size - len(targets))  # below zero, padding cuts off
+    order = unlabelled.to(torch.uint8).argsort(stable=True)
+    return rows.index_select(0, F.pad(order, more)), F.pad(targets[order], more, value=IGNORED_LABEL)
 
 
 class _HeadAndLoss(torch.autograd.Function):
@@ -56,32 +91,36 @@ class _HeadAndLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         targets: Tensor,
-        kernel: Kernel,
-        vocabulary: Vocabulary | None,
+        size: int,
+        padding: int,
+        how: Chunking,
     ) -> Tensor:
         counted = (targets != IGNORED_LABEL).unsqueeze(-1)
         shares, targets = counted / counted.sum().clamp(min=1), targets.unsqueeze(-1) * counted
-        of_hidden, of_weight = torch.empty_like(hidden), None
-        of_bias = torch.zeros(len(weight), device=weight.device) if ctx.needs_input_grad[2] else None
-        chunks, losses = _chunks(hidden, targets, shares, of_hidden), []
-        room = hidden.new_empty(len(chunks[0][0]), len(weight))
-        for rows, wanted, share, of_rows in chunks:
+        of_hidden, of_weight, columns, scaling = torch.empty_like(hidden), None, len(weight), how.loss.scaling
+        of_bias = torch.zeros(columns, device=weight.device) if ctx.needs_input_grad[2] else None
+        if padding:  # the added logits are zero, and stay so as gradients
+            weight = F.pad(weight, (0, 0, 0, padding))
+        room, losses = hidden.new_empty(size, len(weight)), []
+        for rows, wanted, share, of_rows in _chunks(size, hidden, targets, shares, of_hidden):
             grads = torch.mm(rows, weight.T, out=room[: len(rows)])
+            logits = grads[:, :columns] if padding else grads
             if bias is not None:
-                grads += bias
+                logits += bias
             # Each row becomes the gradient of its logits over `scale`, which is cheaper to apply elsewhere.
-            of_tokens, sums = to_gradients(grads, wanted, kernel, vocabulary)
+            of_tokens, sums = to_gradients(logits, wanted, how.kernel, how.vocabulary, scaling)
             losses.append((of_tokens * share).sum())
-            scale = share / sums
+            scale = scaling.scale * share / sums
             if ctx.needs_input_grad[0]:
                 torch.mul(grads @ weight, scale, out=of_rows)
             if ctx.needs_input_grad[1]:
                 scaled = (rows * scale).to(rows.dtype)
                 of_weight = grads.T @ scaled if of_weight is None else of_weight.addmm_(grads.T, scaled)
             if of_bias is not None:
-                of_bias += (grads * scale).sum(0)
+                of_bias += (logits * scale).sum(0)
+        of_weight = of_weight[:columns] if of_weight is not None and padding else of_weight
         ctx.gradients = [of_hidden if ctx.needs_input_grad[0] else None, of_weight, of_bias]
-        ctx.ranks = vocabulary.line.size if vocabulary else 1
+        ctx.ranks = how.vocabulary.line.size if how.vocabulary else 1
         return torch.stack(losses).sum()
 
     @staticmethod
@@ -89,43 +128,57 @@ class _HeadAndLoss(torch.autograd.Function):
         gradients = vars(ctx).pop("gradients")  # autograd takes a tensor over only if nothing else holds it
         if ctx.ranks > 1:  # each rank's logits have a part in the loss of every tensor rank
             of_loss = of_loss * ctx.ranks
-        return *(None if each is None else each.mul_(of_loss) for each in gradients), None, None, None
+        return *(None if each is None else each.mul_(of_loss) for each in gradients), None, None, None, None
 
 
 @torch.compiler.disable  # traced, the chunks would be unrolled and might all be kept at once
-def _head_and_loss(
-    head: nn.Linear, hidden: Tensor, targets: Tensor, kernel: Kernel, vocabulary: Vocabulary | None
-) -> dict[str, Tensor]:
+def _head_and_loss(head: nn.Linear, hidden: Tensor, targets: Tensor, how: Chunking) -> dict[str, Tensor]:
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
     rows, weight = hidden.flatten(0, -2).to(dtype).contiguous(), head.weight.to(dtype)
     bias = None if head.bias is None else head.bias.to(dtype)
-    if torch.is_grad_enabled():
-        return {"loss": _HeadAndLoss.apply(rows, weight, bias, targets.flatten(), kernel, vocabulary)}
+    targets, size = targets.flatten(), _chunk_size(len(rows), how)
+    if not torch.is_grad_enabled():
+        return _evaluate(weight, bias, _chunks(size, rows, targets), how)
+    stock = len(rows) * len(weight)
+    if how.labelled_only:
+        rows, targets = _labelled(rows, targets, size)
+    padding = -len(weight) % PADDED_COLUMNS if how.padded and len(weight) % ALIGNED_COLUMNS else 0
+    # A step has the same FLOPs under either recipe, whatever logits this one leaves out or adds.
+    if left_out := stock - len(rows) * (len(weight) + padding):
+        products = 1 + rows.requires_grad + weight.requires_grad
+        count_flops(rows.detach(), weight.detach(), 2 * left_out * weight.shape[1] * products)
+    return {"loss": _HeadAndLoss.apply(rows, weight, bias, targets, size, padding, how)}
+
+
+def _evaluate(
+    weight: Tensor, bias: Tensor | None, chunks: list[tuple[Tensor, ...]], how: Chunking
+) -> dict[str, Tensor]:
     losses, hits = [], []
-    for part, wanted in _chunks(rows, targets.flatten()):
-        logits = F.linear(part, weight, bias)
-        losses.append(summed_loss(logits, wanted, vocabulary))
-        hits.append(hits_of(logits, wanted, vocabulary))
+    for rows, wanted in chunks:
+        logits = how.loss.scaling(F.linear(rows, weight, bias))
+        losses.append(summed_loss(logits, wanted, how.vocabulary))
+        hits.append(hits_of(logits, wanted, how.vocabulary))
     return {"loss": torch.stack(losses).sum() / max(1, sum(map(len, hits))), "hits": torch.cat(hits)}
 
 
-def apply_chunked_loss(
-    module: nn.Module, head_path: str, shifted: bool, kernel: Kernel, vocabulary: Vocabulary | None = None
-) -> None:
+def apply_chunked_loss(module: nn.Module, head_path: str, how: Chunking) -> None:
     """The loss is taken inside the head's forward, which is where FSDP has its weight whole."""
     head: Any = module.get_submodule(head_path)
     whole_forward = module.forward
     passed: dict[str, Any] = {}
 
     def head_forward(hidden: Tensor) -> Tensor:
-        passed["output"] = _head_and_loss(head, hidden, passed.pop("targets"), kernel, vocabulary)
+        passed["output"] = _head_and_loss(head, hidden, passed.pop("targets"), how)
         return passed["output"]["loss"]
 
     @wraps(whole_forward)
     def forward(*, labels: Tensor, **inputs: Any) -> dict[str, Tensor]:
-        passed["targets"] = targets_of(labels, shifted)
-        whole_forward(**inputs)
-        return passed.pop("output")
+        passed["targets"] = targets_of(labels, how.loss.shifted)
+        output = whole_forward(**inputs)
+        found = passed.pop("output")
+        if how.loss.balancing:
+            found["loss"] = found["loss"] + how.loss.balancing * output["aux_loss"]
+        return found
 
     head.forward, module.forward = head_forward, forward

@@ -14,6 +14,7 @@ from distbench.parallel.collectives import all_sum, gather, own_piece
 from distbench.parallel.mesh import CONTEXT, TENSOR, Line, Mesh
 from distbench.parallel.split import SPLITS_LOSS, Split
 from distbench.parallel.vocabulary import Vocabulary, hits_of, summed_loss, vocabulary_of
+from distbench.recipe.ends import balancing_weight
 from distbench.transforms.transform import Site, Transform
 
 
@@ -64,12 +65,6 @@ def own_targets(labels: Tensor, shifted: bool, stretch: Line | None) -> tuple[Te
         return targets, 1.0
     own = own_piece(targets, stretch, 1)
     return own, (own != IGNORED_LABEL).sum() / (targets != IGNORED_LABEL).sum()
-
-
-def balancing_weight(module: Any) -> float:
-    """What transformers multiplies a router's auxiliary loss by. Raises AttributeError if it does not say."""
-    owner = module if hasattr(module, "router_aux_loss_coef") else module.config.get_text_config()
-    return owner.router_aux_loss_coef
 
 
 def _cross_entropy(logits: Tensor, targets: Tensor, vocabulary: Vocabulary | None) -> dict[str, Tensor]:

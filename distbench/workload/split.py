@@ -17,11 +17,10 @@ from distbench.parallel.expert import planned_experts
 from distbench.parallel.mesh import CONTEXT, EXPERT, TENSOR, Mesh
 from distbench.parallel.split import Split
 from distbench.parallel.tensor_plan import stated_plan
-from distbench.recipe.ends import NoPlainHead, find_end, find_label_shift
+from distbench.recipe.ends import NoPlainHead, balancing_weight, find_end, find_label_shift
 from distbench.runtime.nested import map_tensors
 from distbench.transforms.attention import is_of_transformers
 from distbench.transforms.packing import why_tokens_mix
-from distbench.transforms.split_loss import balancing_weight
 from distbench.workload.degrees import shares_tokens
 from distbench.workload.probe import STRETCH, AlongTheRow, Probe
 
@@ -86,23 +85,14 @@ def _with_loss(split: Split, config: Config, spare: Spare, batches: Batches) -> 
             raise NoPlainHead("that takes a model.kind, and an nn.Linear from get_output_embeddings()")
         batch = _probe_batch(config, batches, 1)
         if collects_router_logits(module):
-            batch |= _without_balancing(module)
-        return replace(
-            split, head=head, shifted_labels=find_label_shift(module, head, batch, as_returned=True)
-        )
+            balancing_weight(module)  # refuses a model that does not state it
+            batch |= {"output_router_logits": False}
+        return replace(split, head=head, shifted_labels=find_label_shift(module, head, batch))
     except NoPlainHead as reason:
         need = f"a loss that is the plain cross-entropy of its logits, and {reason}"
     if CONTEXT in split.axes:
         _refuse_context(config, f"it needs {need}")
     return replace(split, notes=(f"each tensor rank takes the whole loss, since sharing it needs {need}",))
-
-
-def _without_balancing(module: nn.Module) -> dict[str, Any]:
-    try:
-        balancing_weight(module)
-    except AttributeError:
-        raise NoPlainHead("this model does not say what its router's auxiliary loss weighs") from None
-    return {"output_router_logits": False}
 
 
 def _refuse_context(config: Config, obstacle: str | None) -> None:

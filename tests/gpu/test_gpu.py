@@ -34,6 +34,20 @@ def test_tuned(gpus, model, backend):
     assert (result.status, result.levers[0]) == ("pass", "chunked_loss")
 
 
+@pytest.mark.parametrize(
+    ("lever", "keys"),
+    [
+        ("padded_head", "model.config.vocab_size=509"),
+        ("labelled_only", "model=bert batch_size=20"),
+        ("keep_gathered", "grad_accum=3 parallel.reshard_after_forward=false"),
+        ("recompute_pointwise", "model=mixtral model.config.output_router_logits=true"),
+    ],
+)
+def test_lever(gpus, lever, keys):
+    result = gpus.benchmark("compile=inductor", "recipe=tuned", f"tuned.{lever}=true", *keys.split())
+    assert (result.status, result.levers[0]) == ("pass", "chunked_loss")
+
+
 @pytest.mark.parametrize("setting", ["parallel=fsdp1", "parallel=ddp", "precision=fp16", "precision=amp"])
 def test_matrix(gpus, setting):
     assert gpus.benchmark(setting).status == "pass"

@@ -23,7 +23,11 @@ SAMPLE = [
     f"model=mixtral {SHAPE} parallel.expert=2",
     "model=t5 size=tiny model.config.vocab_size=16000 parallel.tensor=2",  # the tied gradients are its peak
     "model=toy model.config.width=256 parallel=ddp",
-    f"model=nanogpt {SHAPE} recipe=tuned precision=bf16",  # last, since its window stays mapped
+    # Last, since their window stays mapped.
+    f"model=nanogpt {SHAPE} recipe=tuned precision=bf16",
+    f"model=bert {SHAPE} recipe=tuned",
+    f"model=llama {SHAPE} recipe=tuned grad_accum=4 parallel.reshard_after_forward=false",
+    "model=llama size=tiny model.config.hidden_size=256 model.config.num_hidden_layers=6 recipe=tuned",
 ]
 
 

@@ -1,28 +1,43 @@
 """recipe=tuned: the same mathematics, and each lever has its effect."""
 
+import math
 import os
 import platform
 import resource
 import tempfile
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 import transformers
 from hub_models import SMALL, hub
+from paths import CHECKOUT
 from ranks_pool import TINY, RanksPool, live
 from test_matrix import BLOCK, EAGER_ONLY, PARAMETERS
 from torch import nn
 
+from distbench.compile.compiler import compiling
+from distbench.config.compose import load_config
 from distbench.config.schema import LEVERS
 from distbench.measure.counting import OpCounter
-from distbench.recipe import shared_memory
+from distbench.measure.memory import allocations
+from distbench.measure.profile import quiet_profiler
+from distbench.measure.trace import operator_part
+from distbench.recipe import shared_memory, window
+from distbench.recipe.early_updates import EarlyUpdates
 from distbench.runtime.resources import keeping_freed_memory
 from distbench.transforms import chunked_loss
+from distbench.workload.assemble import build_model
+from distbench.workload.prepare import prepare
 from distbench.workload.tasks import make_task
 
 TUNED = "recipe=tuned"
 TABLE = 512 * 64  # the tiny Llama's embedding, or head
+CAPPED = {"num_key_value_heads": 1, "head_dim": 16, "final_logit_softcapping": 0.2}  # so low that it matters
+BALANCED = {"num_key_value_heads": 2, "output_router_logits": True, "router_aux_loss_coef": 0.5}
 
 
 def only(*levers):
@@ -30,13 +45,14 @@ def only(*levers):
 
 
 def test_every_lever_with_inductor_does_the_stock_work(pair):
-    shape = ("batch_size=5", "seq_len=60")  # two chunks
+    shape = ("batch_size=9", "seq_len=60")  # two chunks
     stock = pair.benchmark(*shape, *EAGER_ONLY)
     tuned = pair.benchmark(*shape, TUNED, "compile=inductor", "profile=true")
-    assert (tuned.status, tuned.config["recipe"], tuned.levers) == ("pass", "tuned", list(LEVERS))
+    assert (tuned.status, tuned.config["recipe"]) == ("pass", "tuned")
+    assert set(LEVERS) - set(tuned.levers) == {"labelled_only", "padded_head", "keep_gathered"}
     assert (stock.levers, tuned.accuracy.scope, tuned.compile.graph_breaks) == ([], "full", 0)
     assert tuned.compiled.flops_per_step == tuned.eager.flops_per_step == stock.eager.flops_per_step
-    assert tuned.compiled.tokens_per_step == stock.eager.tokens_per_step == 600
+    assert tuned.compiled.tokens_per_step == stock.eager.tokens_per_step == 1080
     assert tuned.quality.first_loss == pytest.approx(stock.quality.first_loss, rel=1e-6)
     assert tuned.compiled.profile.collective_bytes["reduce_scatter"] == 4 * PARAMETERS
 
@@ -78,18 +94,102 @@ def test_the_reference_is_not_tuned(pair):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "settings", "chunked"),
+    ("model_type", "settings", "keys"),
     [
-        ("phi", {"intermediate_size": 64}, True),  # its head has a bias
-        ("gemma2", {"intermediate_size": 64, "num_key_value_heads": 1, "head_dim": 16}, False),  # caps logits
+        ("phi", {}, "compile=none"),  # its head has a bias
+        ("gemma2", CAPPED, "compile=aot_eager"),
+        ("gemma2", CAPPED | {"num_key_value_heads": 2}, "compile=none parallel.tensor=2"),
+        ("cohere", {"logit_scale": 0.3}, "compile=none"),
+        ("mixtral", BALANCED, "compile=aot_eager checkpointing=full"),
+        ("mixtral", BALANCED, "compile=none parallel.context=2"),
     ],
 )
-def test_hub_model_is_chunked_where_its_head_allows(pair, tmp_path, model_type, settings, chunked):
-    transformers.AutoConfig.for_model(model_type, **SMALL, **settings).save_pretrained(tmp_path)
-    result = pair.benchmark(*hub(tmp_path, TUNED, "compile=none", "accuracy=only"))
-    assert (result.status, "chunked_loss" in result.levers) == ("pass", chunked)
-    assert any("chunked_loss is off" in note for note in result.notes) != chunked
-    assert any("capped or scaled" in note for note in result.notes) != chunked
+def test_hub_model_is_chunked_whatever_it_adds_to_the_cross_entropy(
+    pair, tmp_path, model_type, settings, keys
+):
+    transformers.AutoConfig.for_model(model_type, **SMALL, intermediate_size=64, **settings).save_pretrained(
+        tmp_path
+    )
+    tuned = pair.benchmark(*hub(tmp_path, TUNED, "accuracy=only", *keys.split()))
+    assert (tuned.status, tuned.levers[0]) == ("pass", "chunked_loss")
+    stock = pair.benchmark(*hub(tmp_path, *keys.split(), "compile=none", "accuracy=false", "steps=1"))
+    assert tuned.quality.first_loss == pytest.approx(stock.quality.first_loss, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("lever", "keys"),
+    [
+        ("labelled_only", f"data={CHECKOUT / 'examples/chat.jsonl'} packing=pad seq_len=256 batch_size=3"),
+        ("optimizer_in_backward", "model=albert"),  # whose one block runs twice
+        ("optimizer_in_backward", "model=t5 optimizer=sgd learning_rate=0.1"),
+        (
+            "keep_gathered",
+            "grad_accum=3 parallel.reshard_after_forward=false parallel.sync_micro_steps=false",
+        ),
+        ("direct_collectives", "model.config.vocab_size=509 lora.rank=3"),  # uneven shards, of two dtypes
+    ],
+)
+def test_training_takes_the_stock_steps(pair, lever, keys):
+    keys = ("compile=none", "steps=3", "learning_rate=0.003", "diagnose=false", *keys.split())
+    stock, tuned = pair.train(*keys, "accuracy=false"), pair.train(*keys, TUNED)
+    assert (tuned.status, lever in tuned.levers) == ("pass", True)
+    assert tuned.eager.losses == pytest.approx(stock.eager.losses, rel=1e-4)
+    assert tuned.quality.last_loss == pytest.approx(stock.quality.last_loss, rel=1e-4)
+    assert tuned.eager.flops_per_step == stock.eager.flops_per_step
+
+
+def _stepping_twice(ranks):
+    from ranks_pool import run_benchmark
+
+    during = EarlyUpdates.during
+
+    @contextmanager
+    def forgetful(self, keep_gradients=False):
+        with during(self, keep_gradients):
+            yield
+        self._done.clear()
+
+    with mock.patch.object(EarlyUpdates, "during", forgetful):
+        return run_benchmark(ranks, [*TINY, TUNED, "compile=none", "accuracy=only"])
+
+
+def test_the_check_judges_the_updates_that_backward_makes(pair):
+    accuracy = pair.call(_stepping_twice)[0].accuracy
+    assert accuracy.status == "fail_accuracy"
+    assert accuracy.notes[-1] == "the eager arm passes with tuned.optimizer_in_backward=false"
+
+
+def _rises(ranks, arm, keys, lever):
+    """How far a step raises the memory with the lever and without it, and its calls of products."""
+    found = []
+    for value in ("true", "false"):
+        config = load_config([*TINY, TUNED, *keys, f"tuned.{lever}={value}"])
+        workload = prepare(config, ranks)
+        with compiling(config.compile, blocks=4) as compiler, compiler.arm(arm):
+            task = make_task(build_model(workload, compiler), workload)
+            step = partial(task.step, workload.step_batches(0))
+            step()
+            with quiet_profiler() as profiler:
+                step()
+            dear = [each for each in profiler.events() if operator_part(each.name) != "elementwise"]
+            found.append((allocations(step)[0], Counter(each.name for each in dear)))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("lever", "arm", "keys", "saved"),
+    [
+        # The outputs of two norms and the gated product, of the first block, while the second has its peak.
+        ("recompute_pointwise", "compiled", "compile=inductor batch_size=9 seq_len=60", 540 * (2 * 64 + 176)),
+        # At least half of the blocks' shards of the gradient.
+        ("optimizer_in_backward", "eager", "seq_len=2 model.config.num_hidden_layers=8", 4 * BLOCK // 2),
+        ("direct_collectives", "eager", "seq_len=2", BLOCK),
+    ],
+)
+def test_lever_saves_memory_and_repeats_no_product(pair, lever, arm, keys, saved):
+    (on, products), (off, stock_products) = pair.call(_rises, arm, keys.split(), lever)[0]
+    assert off - on >= 4 * saved
+    assert products == stock_products
 
 
 def test_chunked_loss_never_holds_all_logits(single):
@@ -113,33 +213,43 @@ def _step_facts(ranks, overrides):
         (only("keep_last_block"), BLOCK, False),
         (only("end_units"), 2 * BLOCK + TABLE, False),
         (only("end_units", "chunked_loss", "shared_memory"), 2 * BLOCK, False),
+        (only("end_units", "shared_memory", "direct_collectives"), 2 * BLOCK + TABLE, False),
+        ((*only("keep_gathered"), "grad_accum=3", "parallel.reshard_after_forward=false"), 0, False),
     ],
 )
 def test_lever_acts_alone(pair, overrides, gathered_again, fused):
     assert pair.call(_step_facts, overrides) == 2 * [(PARAMETERS + gathered_again, fused)]
 
 
-def _through_shared_memory(ranks, length, folder):
-    with mock.patch.object(shared_memory, "FOLDER", folder):
-        shared_memory.use_shared_memory(nn.Module(), ranks)
+def _through_shared_memory(ranks, shapes, folder):
+    with mock.patch.object(window, "FOLDER", folder):
+        shared_memory.use_shared_memory(nn.Module(), ranks, None, None)
+    size = ranks.world_size
     inputs = [
-        torch.arange(ranks.world_size * length) % 1001.0 * (rank + 1) for rank in range(ranks.world_size)
+        [(torch.arange(math.prod(shape)) % 101.0 * (rank + 1)).view(shape).bfloat16() for shape in shapes]
+        for rank in range(size)
     ]
-    whole, own = torch.zeros(ranks.world_size, length), torch.empty(length)
-    whole[ranks.rank] = inputs[ranks.rank][:length]
-    shared_memory._all_gather(whole.view(-1))
-    shared_memory._reduce_scatter(own, inputs[ranks.rank], True)
-    return (
-        torch.equal(whole, torch.stack(inputs)[:, :length]),
-        torch.equal(own, torch.stack(inputs).mean(0).view(-1, length)[ranks.rank]),
+    wholes = [torch.zeros(size, math.prod(shape), dtype=torch.bfloat16) for shape in shapes]
+    shared_memory.all_gather(wholes, [each.flatten() for each in inputs[ranks.rank]])
+    by_tensor = [torch.stack(each) for each in zip(*inputs, strict=True)]
+    gathered = all(torch.equal(whole, each.flatten(1)) for whole, each in zip(wholes, by_tensor, strict=True))
+    rows = [math.ceil(shape[0] / size) for shape in shapes]
+    lengths = [count * math.prod(shape[1:]) for count, shape in zip(rows, shapes, strict=True)]
+    own = torch.empty(sum(lengths))
+    shared_memory.reduce_scatter(own, inputs[ranks.rank], own, True)
+    means = [
+        each.float().mean(0)[ranks.rank * n :][:n].flatten() for each, n in zip(by_tensor, rows, strict=True)
+    ]
+    return gathered, all(
+        torch.equal(part[: len(mean)], mean) for part, mean in zip(own.split(lengths), means, strict=True)
     )
 
 
-@pytest.mark.parametrize("length", [1, shared_memory.WINDOW_BYTES // 4 + 3])
-def test_shared_memory_collectives_on_4_ranks_leave_no_file(quartet, length):
+@pytest.mark.parametrize("shapes", [[(4,)], [(1,), (5, 3), (1001, 1031), (2, 7), (8, 2**16)]])
+def test_shared_memory_collectives_on_4_ranks_leave_no_file(quartet, shapes):
     # A folder of its own, since the other half of the suite may be opening a window just now.
-    with tempfile.TemporaryDirectory(dir=shared_memory.FOLDER) as folder:
-        assert quartet.call(_through_shared_memory, length, folder) == 4 * [(True, True)]
+    with tempfile.TemporaryDirectory(dir=window.FOLDER) as folder:
+        assert quartet.call(_through_shared_memory, shapes, folder) == 4 * [(True, True)]
         assert os.listdir(folder) == []
 
 

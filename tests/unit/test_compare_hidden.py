@@ -112,6 +112,22 @@ def test_a_lost_lever_leaves_its_cost_to_be_judged(compare):
     assert compare(steady(), edited(steady(), levers=["chunked_loss"]))[0] == 0
 
 
+def test_the_recipe_of_an_earlier_release_is_told_apart(compare):
+    def tuned(factor, *levers):
+        results = edited(steady(factor), levers=list(levers))
+        for result in results:
+            result.config |= {"recipe": "tuned", "tuned": dict.fromkeys(levers) | {"others": True}}
+        return results
+
+    released, now = tuned(1, "chunked_loss"), tuned(0.7, "chunked_loss", "compiled_norm")
+    code, (pair,) = compare(released, now)
+    assert (code, [each["note"] for each in pair["findings"] if each["figure"] == "levers"]) == (
+        0,
+        ["compiled_norm began to act"],
+    )
+    assert [len(pair["new"]) for pair in compare(now, [*released[:2], *now[:3]])[1]] == [2, 3]
+
+
 def test_repeats_on_a_changed_file_are_not_pooled(compare):
     new = [*steady(digests={"data": "a"}), *steady(0.5, digests={"data": "b"})]
     code, pairs = compare(steady(digests={"data": "a"}), new)

@@ -1,7 +1,7 @@
 """One training step: forward, the real loss, backward and the optimizer."""
 
 from collections.abc import Container
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,9 +12,12 @@ from distbench.data.labels import weigh
 from distbench.errors import BadInput
 from distbench.models.blueprint import loss_of
 from distbench.parallel.clipping import clip_gradients
+from distbench.parallel.fsdp import FSDP2
 from distbench.parallel.gradients import complete_gradients
 from distbench.parallel.mesh import TENSOR
 from distbench.parallel.strategy import local_bytes
+from distbench.recipe.apply import begin_micro_step
+from distbench.recipe.early_updates import EarlyUpdates
 from distbench.workload.tasks.task import Mark, Observer, Task, unmarked
 from distbench.workload.workload import Workload
 
@@ -46,6 +49,9 @@ class Training(Task):
         scaled = workload.precision.scales_loss
         self.scaler = strategy.grad_scaler(workload.device.type, workload.loss_scale, enabled=scaled)
         self._unscaled = False
+        # The check may try this recipe with another strategy.
+        early = "optimizer_in_backward" in workload.recipe.levers and isinstance(strategy, FSDP2)
+        self._early = EarlyUpdates(self.optimizer, self.weights, strategy.units(model)) if early else None
 
     @classmethod
     def prepare(cls, workload: Workload, module: nn.Module) -> Workload:
@@ -55,10 +61,15 @@ class Training(Task):
         return workload
 
     def step(self, batches: list[Batch], mark: Mark = unmarked) -> Tensor:
-        loss = self.backward(batches, mark)
+        with self.updating_early():
+            loss = self.backward(batches, mark)
         with mark("optimizer"):
             self.update()
         return loss
+
+    def updating_early(self, keep_gradients: bool = False) -> AbstractContextManager[None]:
+        """Lets the body's backward pass move the weights, if the recipe says so. `update` must follow."""
+        return self._early.during(keep_gradients) if self._early else nullcontext()
 
     def backward(self, batches: list[Batch], mark: Mark = unmarked) -> Tensor:
         losses, shares, strategy = [], None, self.workload.strategy
@@ -67,6 +78,7 @@ class Training(Task):
             batches, shares = weigh(batches, self.workload.labelling, strategy.ranks.world_size)
         for index, batch in enumerate(batches, start=1):
             sync = strategy.settings.sync_micro_steps or index == len(batches)
+            begin_micro_step(self.model, self.workload.recipe, last=index == len(batches))
             with nullcontext() if sync else strategy.no_sync(self.model):
                 with mark("forward"), self.workload.precision.autocast(self.workload.device):
                     loss = loss_of(self.model(**batch))
@@ -95,7 +107,10 @@ class Training(Task):
             copies = [weight for name, weight in self.weights.items() if name in self.copied]
             self.grad_norm = clip_gradients(counted, most, self.workload.strategy.mesh, copies)
         self._unscaled = False
-        self.scaler.step(self.optimizer)
+        if self._early:
+            self._early.finish()
+        else:
+            self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
         with torch.no_grad():
@@ -120,13 +135,16 @@ class Training(Task):
         return self.scaler.get_scale()
 
     def state_bytes(self, without: Container[str] = ()) -> dict[str, int]:
-        """Gradients are freed between steps, so they count as the weights they match."""
+        """Gradients are freed between steps, so they count as the weights they match.
+
+        Of those that are used up in backward, only one unit's exist at a time.
+        """
         parameters = self.workload.strategy.parameters(self.model)
         weights = [weight for name, weight in self.weights.items() if name not in without]
         state = [value for weight in weights for value in self.optimizer.state.get(weight, {}).values()]
         moments = [value for value in state if torch.is_tensor(value) and value.dim()]
         return {
             "parameters": local_bytes(p for name, p in parameters.items() if name not in without),
-            "gradients": local_bytes(weights),
+            "gradients": max(map(local_bytes, self._early.by_unit.values() if self._early else [weights])),
             "optimizer": local_bytes([*moments, *(master for _, master in self._copies)]),
         }
