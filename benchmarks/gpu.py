@@ -68,7 +68,7 @@ PARTS = {
         for name, keys in {"llama_1b": _LLAMA_1B, "t5_large": _T5}.items()
         for recipe in ("stock", "tuned")
     },
-    "blocks": _without("llama_1b", _LLAMA_1B, "recompute_pointwise", "optimizer_in_backward", "compiled_norm")
+    "blocks": _without("llama_1b", _LLAMA_1B, "recompute_pointwise", "optimizer_in_backward")
     | _without(
         "accumulating", f"{_LLAMA_1B} grad_accum=4 parallel.reshard_after_forward=false", "keep_gathered"
     ),

@@ -18,15 +18,17 @@ from distbench.config.schema import LEVERS
 from distbench.measure.flops import count_step
 from distbench.measure.memory import allocations
 from distbench.measure.steps import Stepper
+from distbench.recipe.apply import tuned_process
 from distbench.runtime.ranks import Ranks
 from distbench.runtime.resources import keeping_freed_memory
 
 _FREE_MEMORY = ("recipe", "keep_memory")  # that lever acts on the whole process, so these take turns apart
 
 
-def with_kept_memory(stepper: Stepper) -> Cost:
-    with keeping_freed_memory():
-        step_cost(stepper)  # the heap grows
+def second_step(stepper: Stepper) -> Cost:
+    """The first grows the heap, which was trimmed when memory stopped being kept."""
+    with tuned_process(stepper.workload.recipe):
+        step_cost(stepper)
         return step_cost(stepper)
 
 
@@ -45,8 +47,10 @@ def compare(workload: list[str], without: list[str], rounds: int, ranks: Ranks) 
         steppers |= {name: make_stepper(keys[name], ranks, compiler) for name in without if name in keys}
         steps = {name: partial(step_cost, stepper) for name, stepper in steppers.items()}
         alternate(steps, 2)
-        if apart := {name: steps.pop(name) for name in _FREE_MEMORY if name in steps}:
-            samples = alternate({"all": partial(with_kept_memory, steppers["all"])} | apart, rounds)
+        if apart := [name for name in _FREE_MEMORY if steps.pop(name, None)]:
+            samples = alternate(
+                {name: partial(second_step, steppers[name]) for name in ("all", *apart)}, rounds
+            )
             for name in apart:
                 say(f"without {name}", steppers[name], ratios(samples[name], samples["all"]))
         if len(steps) > 1:

@@ -51,7 +51,6 @@ tuned: # with recipe=tuned; null switches a lever on wherever it can act
   shared_memory: null
   labelled_only: null
   padded_head: null
-  compiled_norm: null
   recompute_pointwise: null
   optimizer_in_backward: null
   keep_gathered: null

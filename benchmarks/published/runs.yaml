@@ -124,7 +124,7 @@ sources:
       - [B, MPT 125M, A100, 142830, world_size=8 batch_size=40 seq_len=2048 grad_accum=2 compile=none]
   - name: SimuMax
     file: https://github.com/MooreThreads/SimuMax/blob/4dcaae513ba7679d56c116a17cd4a691ec41e252/docs/b200/b200_release_v1.2_summary.md
-    keys: recipe=tuned tuned.keep_gathered=false tuned.compiled_norm=false tuned.recompute_pointwise=false tuned.optimizer_in_backward=false parallel.sync_micro_steps=false
+    keys: recipe=tuned tuned.keep_gathered=false tuned.recompute_pointwise=false tuned.optimizer_in_backward=false parallel.sync_micro_steps=false
     runs:
       - [B, Llama 3 70B cut to 12 layers, B200, 11291.5, world_size=8 batch_size=1 seq_len=4096 grad_accum=4 parallel.reshard_after_forward=false parallel.tensor=2]
       - [B, Llama 3 70B cut to 12 layers, B200, 9995.1, world_size=8 batch_size=1 seq_len=4096 grad_accum=4 parallel.reshard_after_forward=false parallel.tensor=4]

@@ -10,7 +10,6 @@ grids:
   - {recipe: tuned, tuned.shared_memory: false}
   - {recipe: tuned, tuned.labelled_only: false}
   - {recipe: tuned, tuned.padded_head: false}
-  - {recipe: tuned, tuned.compiled_norm: false}
   - {recipe: tuned, tuned.recompute_pointwise: false}
   - {recipe: tuned, tuned.optimizer_in_backward: false}
   - {recipe: tuned, tuned.keep_gathered: false}

@@ -138,9 +138,9 @@ class Compiler:
             self._backends[recomputes] = self._make_backend(recomputes)
         return torch.compile(function, backend=self._backends[recomputes], dynamic=self.settings.dynamic)
 
-    def by_arm(self, function: Callable[..., Any], label: str) -> Callable[..., Any]:
+    def by_arm(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function that lies outside the blocks, and is compiled in the compiled arm."""
-        return self._switched(function, self.compile(function), label)
+        return self._switched(function, self.compile(function), function.__name__)
 
     def _switched(
         self, eager: Callable[..., Any], compiled: Callable[..., Any], label: str

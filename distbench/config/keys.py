@@ -94,7 +94,6 @@ KEYS = {
     # null has always asked for every lever that a release has, and a result names those that acted.
     "tuned.labelled_only": Key(older=None),
     "tuned.padded_head": Key(older=None),
-    "tuned.compiled_norm": Key(older=None),
     "tuned.recompute_pointwise": Key(older=None),
     "tuned.optimizer_in_backward": Key(older=None),
     "tuned.keep_gathered": Key(older=None),

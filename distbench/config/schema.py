@@ -150,7 +150,6 @@ class TunedConfig(Schema):
     shared_memory: bool | None = None
     labelled_only: bool | None = None
     padded_head: bool | None = None
-    compiled_norm: bool | None = None
     recompute_pointwise: bool | None = None
     optimizer_in_backward: bool | None = None
     keep_gathered: bool | None = None

@@ -1,7 +1,7 @@
-"""Finds a model's embedding, final norm and head, and how its loss follows from that head's logits."""
+"""Finds a model's embedding and head, and how its loss follows from that head's logits."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,22 +44,6 @@ def find_end(module: nn.Module, getter: str, kind: type[nn.Module], exactly: boo
     paths = [path for path, part in module.named_modules(remove_duplicate=False) if part is end]
     suits = type(end) is kind if exactly else isinstance(end, kind)
     return paths[0] if suits and len(paths) == 1 else None
-
-
-def find_norms(module: nn.Module, blocks: list[str]) -> list[str]:
-    """The layers outside the blocks that hold only vectors and are written out in Python, as RMS norms are.
-
-    torch's own are one kernel already, and one with buffers may keep statistics.
-    """
-    inside = tuple(f"{block}." for block in blocks)
-    return [
-        path
-        for path, part in module.named_modules()
-        if not f"{path}.".startswith(inside)
-        and {parameter.dim() for parameter in part.parameters()} == {1}
-        and not (any(part.children()) or list(part.buffers()))
-        and not type(part).forward.__module__.startswith("torch.")
-    ]
 
 
 def balancing_weight(module: Any) -> float:
@@ -144,8 +128,7 @@ def _run(spare: nn.Module, head_path: str, batch: Batch, make: Callable[..., Ten
     try:
         with torch.enable_grad():
             output = spare(**batch)
-        if "labels" in batch:
-            loss_of(output)
+        output = dict(output) | ({"loss": loss_of(output)} if "labels" in batch else {})
     except Exception as error:  # any model's code may need real values; it then keeps its own loss
         raise NoPlainHead(
             f"that could not be checked: run without weights, the model raised {type(error).__name__}: "
@@ -153,15 +136,15 @@ def _run(spare: nn.Module, head_path: str, batch: Batch, make: Callable[..., Ten
         ) from error
     if len(given) != 1:
         raise NoPlainHead(f"this model calls its head {len(given)} times in a forward pass")
-    return given[0], output if isinstance(output, Mapping) else {"loss": output}
+    return given[0], output
 
 
 def _loss(output: Any, logits: Tensor, batch: Batch) -> float:
     if "labels" not in batch or logits.dim() != 3 or logits.shape[:-1] != batch["labels"].shape:
         raise NoPlainHead("this head does not give one row of logits for each label")
-    if loss_of(output).requires_grad:
+    if output["loss"].requires_grad:
         raise NoPlainHead("other weights than the head's have a part in this loss")
-    return loss_of(output).item()
+    return output["loss"].item()
 
 
 def _shift(loss: float, logits: Tensor, batch: Batch) -> bool | None:

@@ -15,7 +15,7 @@ from distbench.parallel.fsdp import FSDP2
 from distbench.parallel.mesh import REPLICATE
 from distbench.parallel.strategy import Strategy
 from distbench.recipe import window
-from distbench.recipe.ends import HeadLoss, NoPlainHead, find_end, find_loss, find_norms
+from distbench.recipe.ends import HeadLoss, NoPlainHead, find_end, find_loss
 from distbench.runtime.precision import Precision
 from distbench.runtime.resources import has_glibc
 
@@ -71,7 +71,7 @@ def find_recipe(
     uncut = (lambda: parallel.tensor == parallel.expert == 1, "parallel.tensor and expert at 1")
     chunked = (lambda: "chunked_loss" in levers, "tuned.chunked_loss")
     compiles = (lambda: config.compile.name != "none", "a compile back end")
-    by_block = (lambda: config.compile.scope == "block" and layout.blocks, "a model compiled by block")
+    by_block = config.compile.scope == "block" and layout.blocks
     needs: dict[str, list[tuple[Callable[[], object], str]]] = {
         "chunked_loss": [
             training,
@@ -123,12 +123,6 @@ def find_recipe(
                 f"a vocabulary that is no multiple of {ALIGNED_COLUMNS} on each tensor rank",
             ),
         ],
-        "compiled_norm": [
-            training,
-            compiles,
-            by_block,
-            (lambda: find_norms(module, layout.blocks), "a norm outside the blocks that is not torch's own"),
-        ],
         "recompute_pointwise": [
             training,
             (lambda: config.compile.name == "inductor", "compile=inductor"),
@@ -143,7 +137,7 @@ def find_recipe(
             uncut,
             (lambda: layout.units, "several units"),
             (
-                lambda: not compiles[0]() or (by_block[0]() and not layout.has_units_in_blocks),
+                lambda: not compiles[0]() or (by_block and not layout.has_units_in_blocks),
                 "units outside the compiled graphs, since it counts their calls",
             ),
             (lambda: config.grad_accum == 1, "grad_accum=1, since accumulating keeps every gradient anyway"),

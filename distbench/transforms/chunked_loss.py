@@ -55,7 +55,7 @@ def _apply(site: Site) -> None:
         line = site.mesh.line(TENSOR) if site.mesh and TENSOR in site.split.axes else None
         chunking = Chunking(
             replace(loss, shifted=False) if site.split.head else loss,  # a split loss hands over its targets
-            site.compiler.by_arm(exponentiate, "the loss") if "compiled_loss" in levers else exponentiate,
+            site.compiler.by_arm(exponentiate) if "compiled_loss" in levers else exponentiate,
             vocabulary_of(site.module.get_submodule(head), line),
             labelled_only="labelled_only" in levers,
             padded="padded_head" in levers,

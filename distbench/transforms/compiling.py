@@ -5,7 +5,6 @@ from torch import nn
 
 from distbench.config.schema import Config
 from distbench.errors import BadInput
-from distbench.recipe.ends import find_norms
 from distbench.transforms.transform import Site, Transform
 
 
@@ -16,11 +15,8 @@ def choose(config: Config, draft: Site) -> Transform | None:
     def apply(site: Site) -> None:
         if site.compiler.settings.name != "none":  # a plan compiles nothing either
             _keep_eager(site.module, methods)
-            levers = site.recipe.levers
-            site.compiler.apply(site.module, site.blocks, generates, "recompute_pointwise" in levers)
-            for path in find_norms(site.module, site.blocks) if "compiled_norm" in levers else ():
-                norm = site.module.get_submodule(path)
-                norm.forward = site.compiler.by_arm(norm.forward, path)
+            recomputes = "recompute_pointwise" in site.recipe.levers
+            site.compiler.apply(site.module, site.blocks, generates, recomputes)
 
     changes = [f"{name} is never compiled" for name in methods]
     changes += ["compiled code draws its random numbers as eager code does"] * config.model.eager_random

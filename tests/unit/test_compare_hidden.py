@@ -119,11 +119,11 @@ def test_the_recipe_of_an_earlier_release_is_told_apart(compare):
             result.config |= {"recipe": "tuned", "tuned": dict.fromkeys(levers) | {"others": True}}
         return results
 
-    released, now = tuned(1, "chunked_loss"), tuned(0.7, "chunked_loss", "compiled_norm")
+    released, now = tuned(1, "chunked_loss"), tuned(0.7, "chunked_loss", "keep_gathered")
     code, (pair,) = compare(released, now)
     assert (code, [each["note"] for each in pair["findings"] if each["figure"] == "levers"]) == (
         0,
-        ["compiled_norm began to act"],
+        ["keep_gathered began to act"],
     )
     assert [len(pair["new"]) for pair in compare(now, [*released[:2], *now[:3]])[1]] == [2, 3]
 

@@ -17,7 +17,7 @@ from distbench.config.compose import load_config
 from distbench.errors import BadInput
 from distbench.measure.counting import OpCounter
 from distbench.parallel.vocabulary import Scaling
-from distbench.recipe.ends import HeadLoss, NoPlainHead, find_loss, find_norms
+from distbench.recipe.ends import HeadLoss, NoPlainHead, find_loss
 from distbench.transforms import chunked_loss
 from distbench.workload.prepare import prepare
 
@@ -144,18 +144,10 @@ def test_any_other_loss_is_left_alone(model, reason):
         _found(model)
 
 
-def test_norms_are_found_outside_the_blocks_unless_they_are_torchs_own():
-    rms = transformers.models.llama.modeling_llama.LlamaRMSNorm
-    parts = {"block": nn.Sequential(rms(4)), "own": nn.LayerNorm(4), "last": rms(4), "head": nn.Linear(4, 4)}
-    assert find_norms(nn.ModuleDict(parts), ["block"]) == ["last"]
-
-
 def test_lever_is_switched_off_by_name():
     assert tuning(
         "tuned.chunked_loss=false", "tuned.keep_memory=false", "tuned.shared_memory=false"
-    ).levers == (
-        *("fused_optimizer", "end_units", "keep_last_block", "compiled_norm", "optimizer_in_backward"),
-    )
+    ).levers == (*("fused_optimizer", "end_units", "keep_last_block", "optimizer_in_backward"),)
 
 
 def test_a_routers_loss_is_found_with_its_weight():
@@ -190,7 +182,6 @@ def test_sgd_is_fused_only_where_torch_can():
         (("tuned.compiled_loss=true", "compile=none"), "needs a compile back end"),
         (("tuned.labelled_only=true",), "needs tokens without a label"),
         (("tuned.padded_head=true",), "needs device=cuda"),
-        (("tuned.compiled_norm=true", "model=bert"), "needs a norm outside the blocks"),
         (("tuned.recompute_pointwise=true",), "needs compile=inductor"),
         (
             ("tuned.recompute_pointwise=true", "compile=inductor", "checkpointing=full"),
