@@ -28,8 +28,7 @@ from distbench.runtime.fake import FakeTensor
 from distbench.runtime.operators import count_flops
 from distbench.transforms.transform import Site, Transform
 
-LEAST_CHUNK_TOKENS = 512  # each chunk streams the whole weight three times
-LEAST_LABELLED_TOKENS = 256  # of a chunk, where smaller ones let more be left out
+LEAST_CHUNK_TOKENS = 256  # each chunk streams the whole weight three times
 MOST_CHUNKS = 8  # each one rounds a half-precision gradient once more
 PADDED_COLUMNS = 64
 
@@ -63,9 +62,8 @@ def _apply(site: Site) -> None:
         apply_chunked_loss(site.module, head, chunking)
 
 
-def _chunk_size(tokens: int, how: Chunking) -> int:
-    least = LEAST_LABELLED_TOKENS if how.labelled_only else LEAST_CHUNK_TOKENS
-    return math.ceil(tokens / min(MOST_CHUNKS, math.ceil(tokens / least)))
+def _chunk_size(tokens: int) -> int:
+    return math.ceil(tokens / min(MOST_CHUNKS, math.ceil(tokens / LEAST_CHUNK_TOKENS)))
 
 
 def _chunks(size: int, *tensors: Tensor) -> list[tuple[Tensor, ...]]:
@@ -137,7 +135,7 @@ def _head_and_loss(head: nn.Linear, hidden: Tensor, targets: Tensor, how: Chunki
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else head.weight.dtype
     rows, weight = hidden.flatten(0, -2).to(dtype).contiguous(), head.weight.to(dtype)
     bias = None if head.bias is None else head.bias.to(dtype)
-    targets, size = targets.flatten(), _chunk_size(len(rows), how)
+    targets, size = targets.flatten(), _chunk_size(len(rows))
     if not torch.is_grad_enabled():
         return _evaluate(weight, bias, _chunks(size, rows, targets), how)
     stock = len(rows) * len(weight)

@@ -45,14 +45,14 @@ def only(*levers):
 
 
 def test_every_lever_with_inductor_does_the_stock_work(pair):
-    shape = ("batch_size=9", "seq_len=60")  # two chunks
+    shape = ("batch_size=5", "seq_len=60")  # two chunks
     stock = pair.benchmark(*shape, *EAGER_ONLY)
     tuned = pair.benchmark(*shape, TUNED, "compile=inductor", "profile=true")
     assert (tuned.status, tuned.config["recipe"]) == ("pass", "tuned")
     assert set(LEVERS) - set(tuned.levers) == {"labelled_only", "padded_head", "keep_gathered"}
     assert (stock.levers, tuned.accuracy.scope, tuned.compile.graph_breaks) == ([], "full", 0)
     assert tuned.compiled.flops_per_step == tuned.eager.flops_per_step == stock.eager.flops_per_step
-    assert tuned.compiled.tokens_per_step == stock.eager.tokens_per_step == 1080
+    assert tuned.compiled.tokens_per_step == stock.eager.tokens_per_step == 600
     assert tuned.quality.first_loss == pytest.approx(stock.quality.first_loss, rel=1e-6)
     assert tuned.compiled.profile.collective_bytes["reduce_scatter"] == 4 * PARAMETERS
 
@@ -180,7 +180,7 @@ def _rises(ranks, arm, keys, lever):
     ("lever", "arm", "keys", "saved"),
     [
         # The outputs of two norms and the gated product, of the first block, while the second has its peak.
-        ("recompute_pointwise", "compiled", "compile=inductor batch_size=9 seq_len=60", 540 * (2 * 64 + 176)),
+        ("recompute_pointwise", "compiled", "compile=inductor batch_size=5 seq_len=60", 300 * (2 * 64 + 176)),
         # At least half of the blocks' shards of the gradient.
         ("optimizer_in_backward", "eager", "seq_len=2 model.config.num_hidden_layers=8", 4 * BLOCK // 2),
         ("direct_collectives", "eager", "seq_len=2", BLOCK),
