@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 
+from distbench.results import load_result
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         # TMPDIR too, since inductor keeps its precompiled headers there whatever its cache folder is.
@@ -24,8 +26,11 @@ if __name__ == "__main__":
                 for line in run.stdout:
                     print(line, end="")
                     if line.startswith("status"):
-                        verdict = f"{line.split()[1]} after {time.perf_counter() - start:.0f} s"
+                        verdict = time.perf_counter() - start
+            ended, result = time.perf_counter() - start, load_result(f"{scratch}/{cache}")
+            timed = sum(sum(arm.samples_ms) for arm in result.arms().values()) / 1000
             print(
-                f"{cache} cache: {verdict}; logged and ended after {time.perf_counter() - start:.0f} s",
+                f"{cache} cache: {result.status} after {verdict:.0f} s, {verdict / timed:.2f} times its "
+                f"{timed:.1f} s of timed steps; logged and ended after {ended:.0f} s",
                 flush=True,
             )
