@@ -43,6 +43,7 @@ def main(arguments: Sequence[str]) -> int:
         gc.disable()  # until torch is imported, which makes a million objects and no garbage
         run_rank(config, arguments, _benchmark)
     except BadInput as error:
+        gc.enable()
         if not first_on_host:
             # If the first rank has the same error, it says so, and torchrun ends this one meanwhile.
             time.sleep(_WAIT_FOR_FIRST_RANK_S)

@@ -20,6 +20,7 @@ from distbench.runtime.precision import Precision
 from distbench.runtime.resources import has_glibc
 
 _PROBE_LENGTH = 8
+LEAST_CHUNK_TOKENS = 256  # of the loss; each chunk streams the whole weight three times
 ALIGNED_COLUMNS = 8  # 16 bytes in half precision, which the fastest products of a GPU need
 
 
@@ -112,6 +113,10 @@ def find_recipe(
             (
                 lambda: batches.ragged or batches.kind in ("masked_lm", "image_text_to_text"),
                 "tokens without a label, as padded or packed examples, masked text and images have them",
+            ),
+            (
+                lambda: config.rows * config.seq_len // parallel.context > LEAST_CHUNK_TOKENS,
+                f"more than one chunk of {LEAST_CHUNK_TOKENS} tokens in a micro-step",
             ),
         ],
         "padded_head": [

@@ -27,6 +27,7 @@ _MILDEST_FIRST = (
     *("model_fail_to_load", "eager_fail_to_run", "fail_to_run"),
     *("invalid", "eager_two_runs_differ", "fail_accuracy"),
 )
+_LEVERS = "recipe_levers"
 # Such variables name a place and change from launch to launch.
 _PLACE = re.compile(r"(_DIR|_FILE|_PATH|_ID|_VISIBLE_DEVICES)$")
 
@@ -200,13 +201,33 @@ def group_launches(launches: Iterable[Launch]) -> list[Setup]:
         result = launch.result
         settings, environment = _settings(result), _environment(result)
         digests = flatten(result.digests, "digests.")
-        key = tuple(frozenset(facts.items()) for facts in (settings, environment, digests))
+        release = environment | {_LEVERS: _levers_offered(result)}
+        key = tuple(frozenset(facts.items()) for facts in (settings, release, digests))
         # A copy of a launch is no repeat: it would make the noise look like zero.
         identity = (key, launch_identity(result))
         if identity not in seen:
             seen.add(identity)
             setups.setdefault(key, Setup(settings, environment, [], digests)).launches.append(launch)
-    return _absorb_early_failures(_absorb_undigested(setups))
+    return _absorb_early_failures(_name_recipes(_absorb_undigested(setups)))
+
+
+def _levers_offered(result: Result) -> int:
+    """The same keys ask for every lever of their release, so two releases' tuned runs are no repeats."""
+    tuned = result.config.get("recipe") == "tuned"
+    return len(set(result.config.get("tuned") or ()) - {"others"}) if tuned else 0
+
+
+def _name_recipes(setups: list[Setup]) -> list[Setup]:
+    """Gives the number of levers to the setups that nothing else would tell apart."""
+    alike = defaultdict(list)
+    for setup in setups:
+        if _levers_offered(setup.results[0]):
+            alike[frozenset((setup.settings | setup.environment).items())].append(setup)
+    for group in alike.values():
+        counts = {setup: _levers_offered(setup.results[0]) for setup in group}
+        for setup in group if len(set(counts.values())) > 1 else ():
+            setup.environment[_LEVERS] = counts[setup]
+    return setups
 
 
 def launch_identity(result: Result) -> tuple:
@@ -293,8 +314,6 @@ def _environment(result: Result) -> Facts:
     devices = known.get("devices")
     names = ("versions", "variables", "threads", "backend", "tf32")
     kept: Facts = {key: known[key] for key in names if key in known}
-    if result.config.get("recipe") == "tuned":  # or the repeats of two releases' recipes would be one setup
-        kept["recipe_levers"] = len(set(result.config.get("tuned") or ()) - {"others"})
     if isinstance(devices, list):
         kept["devices"] = " + ".join(sorted(set(map(str, devices))))
     return {key: value for key, value in flatten(kept).items() if not _PLACE.search(key)}

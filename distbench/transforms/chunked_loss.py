@@ -23,12 +23,11 @@ from distbench.parallel.vocabulary import (
     vocabulary_of,
 )
 from distbench.recipe.ends import HeadLoss
-from distbench.recipe.levers import ALIGNED_COLUMNS
+from distbench.recipe.levers import ALIGNED_COLUMNS, LEAST_CHUNK_TOKENS
 from distbench.runtime.fake import FakeTensor
 from distbench.runtime.operators import count_flops
 from distbench.transforms.transform import Site, Transform
 
-LEAST_CHUNK_TOKENS = 256  # each chunk streams the whole weight three times
 MOST_CHUNKS = 8  # each one rounds a half-precision gradient once more
 PADDED_COLUMNS = 64
 

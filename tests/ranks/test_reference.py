@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -10,12 +11,13 @@ import torch
 from ranks_pool import TINY, RanksPool, cpu_ranks, custom, live, run_benchmark
 from stateful_models import odd, stateful
 
-from distbench.accuracy import reference, timed, trial
+from distbench.accuracy import check, reference, timed, trial
 from distbench.benchmark import benchmark
 from distbench.config.compose import load_config
 from distbench.guard.job import Job, first_record
 from distbench.measure import quality
 from distbench.runtime import attempts
+from distbench.runtime.resources import has_glibc
 from distbench.transforms import checkpointing
 from distbench.workload.assemble import build_plain
 from distbench.workload.prepare import prepare
@@ -141,8 +143,9 @@ def running_out(stage, only_rank=None):
     return mock.patch.object(module, name, once)
 
 
-def with_too_little_memory(ranks, stage, only_rank, *overrides):
-    with running_out(stage, only_rank):
+def with_too_little_memory(ranks, stage, only_rank, *overrides, keeps_memory=False):
+    """Unless it `keeps_memory`, the check begins with the plain full trial, as on a GPU."""
+    with running_out(stage, only_rank), mock.patch.object(check, "has_glibc", lambda: keeps_memory):
         return run_benchmark(
             ranks, [*TINY, *custom("plain"), "model.config.depth=3", "compile=eager", *overrides]
         )
@@ -154,6 +157,15 @@ def with_too_little_memory(ranks, stage, only_rank, *overrides):
 def test_each_stage_falls_to_a_twin(pair, stage, only_rank):
     result = pair.call(with_too_little_memory, stage, only_rank)[0]
     assert (result.status, result.accuracy.scope, len(result.compiled.samples_ms)) == ("pass", "reduced", 2)
+
+
+@pytest.mark.skipif(not has_glibc(), reason="needs glibc")
+def test_a_check_that_runs_out_while_it_keeps_memory_tries_the_full_size_again(pair):
+    result = pair.call(partial(with_too_little_memory, keeps_memory=True), "baseline", 1)[0]
+    plain = pair.call(with_too_little_memory, "quality", 2)[0]  # no such rank, so nothing fails
+    quick = pair.call(partial(with_too_little_memory, keeps_memory=True), "quality", 2)[0]
+    assert (result.status, result.accuracy.scope) == ("pass", "full")
+    assert result.accuracy == quick.accuracy == plain.accuracy
 
 
 def test_a_twin_alone_is_no_pass(pair):

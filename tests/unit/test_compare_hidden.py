@@ -125,7 +125,11 @@ def test_the_recipe_of_an_earlier_release_is_told_apart(compare):
         0,
         ["keep_gathered began to act"],
     )
-    assert [len(pair["new"]) for pair in compare(now, [*released[:2], *now[:3]])[1]] == [2, 3]
+    pairs = compare(now, [*released[:2], *now[:3]])[1]
+    assert {pair["name"]: len(pair["new"]) for pair in pairs} == {
+        "toy recipe_levers=1": 2,
+        "toy recipe_levers=2": 3,
+    }
 
 
 def test_repeats_on_a_changed_file_are_not_pooled(compare):

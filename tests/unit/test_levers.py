@@ -181,6 +181,7 @@ def test_sgd_is_fused_only_where_torch_can():
         (("tuned.shared_memory=true", "parallel=ddp"), "needs parallel=fsdp"),
         (("tuned.compiled_loss=true", "compile=none"), "needs a compile back end"),
         (("tuned.labelled_only=true",), "needs tokens without a label"),
+        (("tuned.labelled_only=true", "model=bert"), "needs more than one chunk"),
         (("tuned.padded_head=true",), "needs device=cuda"),
         (("tuned.recompute_pointwise=true",), "needs compile=inductor"),
         (
