@@ -18,6 +18,16 @@ HARDWARE = ("devices", "threads")
 _COUNTS = ("parameters", "trainable_parameters", "idle_parameters")
 _ARCHITECTURE = (*Role.ARCHITECTURE.keys, "digests.model_source", "digests.hub_config")
 _PLATFORM = ("precision", "device", *RANK_COUNTS)
+_SHAPE_THE_MESH = (
+    "task",
+    "model.wrap",
+    "parallel",
+    "compile.name",
+    "recipe",
+    "tuned",
+    TENSOR_PLAN,
+    "seq_len",
+)
 _HUB = ("model.hub", "model.revision")
 # What a run finds and nobody sets: what it is called, and the keys that it follows from.
 FOUND = {
@@ -34,7 +44,7 @@ FOUND = {
     "model.trainable_parameters": ("the number of trainable parameters", _ARCHITECTURE),
     "model.idle_parameters": ("the number of parameters that never run", (*_ARCHITECTURE, "task")),
     "levers": ("the levers that act", (*_ARCHITECTURE, *_PLATFORM, *Role.LEVERS.keys)),
-    "mesh": ("the mesh", (*_ARCHITECTURE, *RANK_COUNTS, *Role.LEVERS.keys, TENSOR_PLAN, "seq_len")),
+    "mesh": ("the mesh", (*_ARCHITECTURE, *RANK_COUNTS, *_SHAPE_THE_MESH)),
     "loss": ("the loss", ()),
 }
 

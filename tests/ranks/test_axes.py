@@ -87,7 +87,7 @@ def test_each_axis_fine_tunes_under_hsdp(quartet, plain, tmp_path, axis, dp_size
     checkpoint(tmp_path, "mixtral", num_local_experts=4, **heads | EXPERTS)
     keys = hub(tmp_path, "model.pretrained=true", *QUICK, "lora.rank=4", "precision=bf16", "recipe=tuned")
     result = quartet.train(*keys, "parallel=hsdp", f"parallel.{axis}=2")
-    whole = plain(dp_size, *keys, "tuned.shared_memory=false")
+    whole = plain(dp_size, *keys, "tuned.shared_memory=false", "tuned.optimizer_in_backward=false")
     assert (result.status, result.sharding.strategy, result.levers) == ("pass", "hsdp", whole.levers)
     assert result.sharding.axes == {"dp_replicate": 2, "dp_shard": dp_size // 2, axis: 2}
     assert result.eager.flops_per_step == whole.eager.flops_per_step

@@ -63,7 +63,8 @@ def test_a_frozen_base_is_held_once_and_in_the_compute_precision(pair, keys, sha
     # DDP keeps its adapters in bf16, and their masters with the optimizer.
     weight, state = (2, 12) if "ddp" in keys else (4, 8)
     assert held["parameters"] == 2 * BASE + weight * ADAPTERS
-    assert (held["gradients"], held["optimizer"]) == (4 * ADAPTERS, state * ADAPTERS)
+    at_once = ADAPTERS // 2 if "recipe=tuned" in keys else ADAPTERS  # one block's, stepped in backward
+    assert (held["gradients"], held["optimizer"]) == (4 * at_once, state * ADAPTERS)
     if "recipe=tuned" in keys:
         assert {"chunked_loss", "compiled_loss", "fused_optimizer", "end_units"} <= set(result.levers)
 
