@@ -17,6 +17,7 @@ COMMANDS = {
     "plan": "estimate memory, speed and cost before any GPU is booked",
     "probe": "measure this machine or a cluster for plan, and name what is slow",
     "tune": "find the fastest configuration that fits",
+    "export": "print settings for accelerate, the Trainer or a script of your own",
     "models": "list the catalogue",
     "check": "hold results against an expected file",
     "compare": "judge one set of results against another",

@@ -51,10 +51,10 @@ class Question:
 
 def parse(arguments: Sequence[str]) -> tuple[list[Question], bool]:
     description = _DESCRIPTION.format(names=", ".join(choices("hardware")))
-    usage = "[KEY=VALUE ...] world_size=N [hardware=NAME] [--from RUN] [--json]"
+    usage = "[KEY=VALUE ...] world_size=N [hardware=NAME] [--from FILE_OR_RUN] [--json]"
     parser = keys_parser("plan", usage, description)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON, or a list of plans")
-    add_origin_option(parser, "start from its settings, and calibrate by its speed")
+    add_origin_option(parser, "start from its settings, and calibrate by a run's speed")
     options, settings, files = parser.parse_keys(arguments)
     origin, grid = read_origin(options.origin, files), expand(settings, files.directory, 1)
     if len(grid) > MOST_PLANS:
@@ -63,10 +63,12 @@ def parse(arguments: Sequence[str]) -> tuple[list[Question], bool]:
         )
     keys = dict.fromkeys(key for point in grid for key in point)
     swept = [key for key in keys if len({point.get(key) for point in grid}) > 1]
-    return [_question(point, swept, files, origin) for point in grid], options.json
+    return [read_plan_question(point, swept, files, origin) for point in grid], options.json
 
 
-def _question(settings: Settings, keys: list[str], files: ConfigFiles, origin: Origin | None) -> Question:
+def read_plan_question(
+    settings: Settings, keys: list[str], files: ConfigFiles, origin: Origin | None
+) -> Question:
     swept = {key: settings[key] for key in keys if key in settings}
     given = {key.lstrip("+"): text for key, text in settings.items()}
     try:
@@ -87,7 +89,7 @@ def main(arguments: Sequence[str]) -> int:
     questions, as_json = parse(arguments)
     questions[0].request.files.add_to_path()
     with redirect_stdout(sys.stderr):  # a model's prints must not mix with the JSON
-        answers = [(each.swept, _answer(each)) for each in counting("planning", questions)]
+        answers = [(each.swept, answer(each)) for each in counting("planning", questions)]
     refused = [refusal(swept, plan) for swept, plan in answers if isinstance(plan, BadInput)]
     if len(refused) == len(answers):
         raise refused[0]
@@ -107,7 +109,7 @@ def main(arguments: Sequence[str]) -> int:
     return EXIT_GOOD
 
 
-def _answer(question: Question) -> Plan | BadInput:
+def answer(question: Question) -> Plan | BadInput:
     # Only now, so that bad keys are refused at once.
     from distbench.plan.batch_size import choose_batch, plan_as_asked
 

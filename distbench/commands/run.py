@@ -17,15 +17,17 @@ Starts torchrun on this machine and supervises it, so that the run always ends w
 
 
 def parse(arguments: Sequence[str]) -> Sweep:
-    parser = keys_parser("run", "[nproc=N] [repeats=N] [KEY=VALUE ...] [--from RUN]", _DESCRIPTION)
+    parser = keys_parser("run", "[nproc=N] [repeats=N] [KEY=VALUE ...] [--from FILE_OR_RUN]", _DESCRIPTION)
     add_origin_option(parser, "start from its settings")
     options, settings, files = parser.parse_keys(arguments)
     if origin := read_origin(options.origin, files):
         if origin.nodes > 1 and "nproc" not in settings:
+            spans = "ran on" if origin.results else "is for"
             raise BadInput(
-                f"{origin.path} ran on {origin.nodes} nodes; add nproc=N to run it on this machine"
+                f"{origin.path} {spans} {origin.nodes} nodes; add nproc=N to run it on this machine"
             )
-        settings = {"nproc": str(origin.world_size)} | with_origin(settings, origin)
+        ranks = {"nproc": str(origin.world_size)} if origin.world_size else {}
+        settings = ranks | with_origin(settings, origin)
     refuse_nodes([settings])
     repeats = take_repeats(settings)
     if "sweep" in settings or "," in settings.get("nproc", ""):

@@ -15,7 +15,7 @@ Searches batch_size, checkpointing, parallel.reshard_after_forward, the HSDP sha
 and the degrees parallel.tensor, parallel.context and parallel.expert.
 It plans the candidates, measures the most promising, and checks the winner's accuracy.
 Any of those keys that you set stays as it is; KEY=A,B limits the search to those values.
-checkpoint_share=A,B is searched too.
+checkpoint_share=A,B and compile=A,B are searched too.
 
   memory_limit=SIZE      the most tensor memory a rank; by default what the device has
   global_batch_size=N    sequences a step over all ranks; without it, tune may change the training
@@ -30,9 +30,11 @@ checkpoint_share=A,B is searched too.
 
 
 def parse(arguments: Sequence[str]) -> tuple[Question, bool]:
-    parser = keys_parser("tune", "[KEY=VALUE ...] [memory_limit=SIZE] [--from RUN] [--json]", _DESCRIPTION)
+    parser = keys_parser(
+        "tune", "[KEY=VALUE ...] [memory_limit=SIZE] [--from FILE_OR_RUN] [--json]", _DESCRIPTION
+    )
     parser.add_argument("--json", action="store_true", help="print the ranking as JSON")
-    add_origin_option(parser, "tune its workload, and calibrate the plans by its speed")
+    add_origin_option(parser, "tune it, and show it as a row of its own")
     add_slurm_options(parser)
     options, settings, files = parser.parse_keys(arguments)
     slurm = _take_slurm(settings, options.sbatch, options.srun)

@@ -99,6 +99,7 @@ class Compiler:
     calls: int = 0  # executions of those graphs
     scope: str | None = None
     in_compiled_arm: bool = False
+    any_length: bool = False  # the first graph is static, and a second length brings one that takes all
     fell_back: set[str] = field(default_factory=set)  # modules that ran no graph in a compiled arm
     ragged: bool = False  # batches of one seq_len have differed in shape
     checkpoint_file: str | None = None  # where the frames begin that dynamo compiles whole or not at all
@@ -136,7 +137,8 @@ class Compiler:
     def compile(self, function: Callable[..., Any], recomputes: bool = False) -> Callable[..., Any]:
         if recomputes not in self._backends:
             self._backends[recomputes] = self._make_backend(recomputes)
-        return torch.compile(function, backend=self._backends[recomputes], dynamic=self.settings.dynamic)
+        dynamic = self.settings.dynamic or (None if self.any_length else False)
+        return torch.compile(function, backend=self._backends[recomputes], dynamic=dynamic)
 
     def by_arm(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """A function that lies outside the blocks, and is compiled in the compiled arm."""
@@ -287,34 +289,13 @@ def _break_lines() -> dict[str, str]:
 def compiling(
     settings: CompileConfig, blocks: int, eager_random: bool = False, routes: bool = False
 ) -> Iterator[Compiler]:
-    """A compiler that starts from nothing and never falls back in silence.
-
-    In a model that `routes` tokens between ranks, sizes that are read from a tensor stay in the graph.
-    """
+    """A compiler that starts from nothing and never falls back in silence."""
     torch.compiler.reset()
     counters.clear()
-    limit = _RECOMPILES_A_BLOCK * (blocks + 1)
     with ExitStack() as stack:
+        stack.enter_context(dynamo_settings(settings, blocks, eager_random, routes))
         stack.enter_context(
-            torch._dynamo.config.patch(
-                recompile_limit=limit,
-                accumulated_recompile_limit=max(limit, torch._dynamo.config.accumulated_recompile_limit),
-                fail_on_recompile_limit_hit=True,
-                suppress_errors=False,
-                use_numpy_random_stream=eager_random,
-            )
-        )
-        if routes:
-            stack.enter_context(torch._dynamo.config.patch(capture_scalar_outputs=True))
-        # Layers of transformers set a context variable, for which dynamo would give up on a checkpointed
-        # block. Recomputation has no need to set it again. The torch that torch-xla pins lacks the switch.
-        if settings.name != "xla":
-            stack.enter_context(
-                torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
-            )
-        # Dynamo reads this too, so it cannot be an option of the back end alone.
-        stack.enter_context(
-            torch._inductor.config.patch(freezing=settings.freezing, fallback_random=eager_random)
+            torch._dynamo.config.patch(fail_on_recompile_limit_hit=True, suppress_errors=False)
         )
         if settings.name == "inductor":
             stack.enter_context(_cache_folders(cold=settings.cache == "cold"))
@@ -326,13 +307,41 @@ def compiling(
 
 
 @contextmanager
-def _cache_folders(cold: bool) -> Iterator[None]:
+def dynamo_settings(settings: CompileConfig, blocks: int, eager_random: bool, routes: bool) -> Iterator[None]:
+    """In a model that `routes` tokens between ranks, sizes that are read from a tensor stay in the graph."""
+    limit = _RECOMPILES_A_BLOCK * (blocks + 1)
+    changes: dict[str, Any] = {
+        "recompile_limit": limit,
+        "accumulated_recompile_limit": max(limit, torch._dynamo.config.accumulated_recompile_limit),
+        "use_numpy_random_stream": eager_random,
+    }
+    if routes:
+        changes["capture_scalar_outputs"] = True
+    # Layers of transformers set a context variable, for which dynamo would give up on a checkpointed
+    # block. Recomputation has no need to set it again. The torch that torch-xla pins lacks the switch.
+    if settings.name != "xla":
+        changes["skip_fwd_side_effects_in_bwd_under_checkpoint"] = True
+    # Dynamo reads inductor's too, so they cannot be options of the back end alone.
+    with (
+        torch._dynamo.config.patch(changes),
+        torch._inductor.config.patch(freezing=settings.freezing, fallback_random=eager_random),
+    ):
+        yield
+
+
+def keep_triton_local() -> None:
     """Triton's cache goes inside inductor's, which is node-local: on a shared one, ranks crash."""
     from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(cache_dir(), "triton"))
+
+
+@contextmanager
+def _cache_folders(cold: bool) -> Iterator[None]:
     from torch._inductor.utils import clear_caches
 
     if not cold:
-        os.environ.setdefault("TRITON_CACHE_DIR", os.path.join(cache_dir(), "triton"))
+        keep_triton_local()
         yield
         return
     with tempfile.TemporaryDirectory(prefix="distbench-cold-", ignore_cleanup_errors=True) as empty:

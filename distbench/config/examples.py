@@ -46,6 +46,14 @@ EXAMPLES = {
             "model=llama3_8b world_size=64 hardware=h100 global_batch_size=256"
         ),
     },
+    "export": {
+        "a config for accelerate, with what it leaves out": (
+            "model=llama3_8b world_size=8 hardware=h100 checkpointing=selective --to accelerate"
+        ),
+        "a script that trains with all of the tuned recipe": (
+            "model=llama size=tiny recipe=tuned world_size=2 --to python"
+        ),
+    },
     "models": {"each model's size and default batch": "", "the same for a script": "--json"},
     "check": {
         "record the outcomes of a run or a sweep": "outputs/before --expected expected.csv --update",

@@ -1,5 +1,6 @@
 """Reads KEY=VALUE words by Hydra's grammar: as choices of files, as values, or as sweeps."""
 
+import json
 import re
 from collections.abc import Sequence
 from functools import cache
@@ -20,6 +21,7 @@ from distbench.errors import BadInput, unknown
 
 GROUPS = ("model", "parallel", "compile")
 _OF_COMMANDS = ("hardware", "sweep")  # groups that are no part of a run's config
+_NO_TEXT = ("null", "true", "false", "inf", "nan")  # to Hydra
 
 
 @cache
@@ -104,3 +106,17 @@ def sweep_values(key: str, text: str, config_dir: str | None, most: int) -> list
     if key in Role.TEXT.keys:  # these are read as they stand, so Hydra's escapes must go
         return [value if value[0] in "'\"" else re.sub(r"\\(.)", r"\1", value) for value in values]
     return values
+
+
+def as_text(value: Any) -> str:
+    """As a command line has it, so that text stays text."""
+    if isinstance(value, list):
+        return f"[{','.join(as_text(each) for each in value)}]"
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{name}:{as_text(each)}" for name, each in value.items()) + "}"
+    if not isinstance(value, str):
+        return json.dumps(value)
+    if re.fullmatch(r"[A-Za-z_/][\w./-]*", value) and value.lower() not in _NO_TEXT:
+        return value
+    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    return "'" + re.sub(r"(\\*)('|$)", lambda found: 2 * found[1] + found[2].replace("'", "\\'"), text) + "'"

@@ -10,6 +10,7 @@ from distbench.config.strategies import STRATEGIES, Traits
 from distbench.errors import BadInput, unknown
 
 DEFAULT_STEPS = 6
+MAX_WRAP_PARAMETERS = 10**12
 DEFAULT_LEARNING_RATE = 1e-4  # as in conf/config.yaml
 # "3" is a number as people type it, but true is not 1.
 _NO_FLAG = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
@@ -61,7 +62,7 @@ class ModelConfig(Schema):
     batch: str | None = None
     kind: Kind | None = None
     wrap: str | list[str] = "auto"
-    wrap_min_parameters: Count = 100_000
+    wrap_min_parameters: Annotated[Whole, Field(gt=0, le=MAX_WRAP_PARAMETERS)] = 100_000
     torchbench: str | None = None  # the same architecture's name there
     eager_methods: list[str] = field(default_factory=list)  # Class.method names that dynamo must not trace
     eager_random: bool = False  # compiled code must draw the same random numbers as eager code

@@ -36,9 +36,11 @@ from distbench.gates.statuses import judge_statuses
 from distbench.gates.work import (
     FOUND,
     differences,
+    is_job_and_benchmark,
     judge_work,
     other_hardware,
     other_work,
+    setting_differences,
     why_not_comparable,
 )
 from distbench.results.launches import Launch
@@ -98,6 +100,8 @@ def _judge_pair(pair: Pair, rules: Rules) -> Judgement:
 
     findings = list(_figures(base, new, rules)) if base.good and new.good else []
     findings += [*_graph_breaks(base, new), *judge_statuses(base, new)]
+    if is_job_and_benchmark(base, new):
+        findings = _shared(findings, base, new)
     if keys := other_hardware(base, new, rules.across):
         findings = [_refused(f, keys) if f.aspect in ("speed", "compile_time") else f for f in findings]
     verdicts = [STILL_FAILING] if new.failed else []  # a worse failure has its finding, which outranks this
@@ -110,11 +114,20 @@ def _judge_pair(pair: Pair, rules: Rules) -> Judgement:
         pair,
         verdict or NOT_COMPARABLE,
         findings,
-        differences(base.settings, new.settings),
+        setting_differences(base, new),
         differences(base.environment, new.environment) if base.environment and new.environment else {},
         list(explain_growth(base, new, findings, rules)),
         new_bottlenecks(base, new),
     )
+
+
+def _shared(findings: list[Finding], base: Setup, new: Setup) -> list[Finding]:
+    """A job has one arm and no check, so only its speed and memory meet a benchmark's, and a failure."""
+    job = base if base.results[0].recording else new
+    arms = tuple(name for result in job.good for name in result.arms()) or ARMS
+    if base.failed or new.failed:
+        return [each for each in findings if each.figure == "status"]
+    return [each for each in findings if each.aspect in ("speed", "memory") and each.figure.startswith(arms)]
 
 
 def _refused(finding: Finding, keys: list[str]) -> Finding:

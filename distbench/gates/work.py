@@ -8,10 +8,12 @@ from typing import Any
 import yaml
 
 from distbench.config.keys import Role, is_among, short_key
+from distbench.config.live_keys import LOOP_LEVERS
 from distbench.config.schema import Config
 from distbench.gates.findings import NOT_COMPARABLE, Finding
 from distbench.results.meshes import describe_mesh, has_degrees
 from distbench.results.record import Result
+from distbench.results.recorded import is_read
 from distbench.results.setups import ABSENT, RANK_COUNTS, TENSOR_PLAN, Facts, Setup, flatten
 
 HARDWARE = ("devices", "threads")
@@ -97,11 +99,26 @@ def _schema_defaults(schema: Any) -> dict[str, Any]:
     return values
 
 
+def is_job_and_benchmark(base: Setup, new: Setup) -> bool:
+    """Whether one side is a recording of a user's own job, and the other is not."""
+    return bool(base.results[0].recording) != bool(new.results[0].recording)
+
+
+def setting_differences(base: Setup, new: Setup) -> dict[str, tuple[Any, Any]]:
+    """Beside a benchmark, a recording can speak only of the keys that it has read."""
+    found = differences(base.settings, new.settings)
+    return (
+        {key: pair for key, pair in found.items() if is_read(key)}
+        if is_job_and_benchmark(base, new)
+        else found
+    )
+
+
 def changed_settings(base: Setup, new: Setup) -> list[str]:
     """The keys for which the two asked for something else."""
     return [
         key
-        for key, values in differences(base.settings, new.settings).items()
+        for key, values in setting_differences(base, new).items()
         if not (key in Role.RESOLVED_LATE.keys and (base.unresolved(key) or new.unresolved(key)))
         and (ABSENT not in values or is_chosen(base, key) or is_chosen(new, key))
     ]
@@ -168,7 +185,8 @@ def judge_work(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Findi
         yield Finding("work", key, NOT_COMPARABLE, *values, note=note, gates=bool(keys))
     if not base.good or not new.good:
         return
-    if bool(base.digests) != bool(new.digests) and not changed_settings(base, new):
+    lacks_digests = bool(base.digests) != bool(new.digests) and not is_job_and_benchmark(base, new)
+    if lacks_digests and not changed_settings(base, new):
         side = "NEW" if base.digests else "BASE"
         note = f"{side} has none, so its data and its model's files are taken to be the same"
         counts = len(base.digests), len(new.digests)
@@ -204,6 +222,8 @@ def _commits(base: Setup, new: Setup) -> Iterator[Finding]:
 def _levers(base: Setup, new: Setup, across: Sequence[str]) -> Iterator[Finding]:
     """A lost lever leaves the figures to be judged, since its cost is what the user wants to know."""
     before, after = (set.intersection(*(set(r.levers) for r in setup.good)) for setup in (base, new))
+    if is_job_and_benchmark(base, new):  # a recording cannot see what the loop does
+        before, after = before - LOOP_LEVERS.keys(), after - LOOP_LEVERS.keys()
     lost, gained = ", ".join(sorted(before - after)), ", ".join(sorted(after - before))
     gates = bool(lost) and not may_differ("levers", across)
     notes = [

@@ -15,8 +15,10 @@ from distbench.views.tracking import LiveRun, describe, log_to_wandb
 RESCUE_PREFIX = "distbench-rescued-"
 
 
-def publish(folder: Path, result: Result, quiet: bool = False, live: LiveRun | None = None) -> int:
-    """Returns the exit code."""
+def publish(
+    folder: Path, result: Result, quiet: bool = False, live: LiveRun | None = None, logs: bool = True
+) -> int:
+    """Returns the exit code. Without `logs`, it starts no wandb run."""
     result.phase = None
     home = _store(folder, result)
     if not quiet:
@@ -26,7 +28,8 @@ def publish(folder: Path, result: Result, quiet: bool = False, live: LiveRun | N
                 print(plain(f"result    {home / RESULT_FILE}"))
     if home is None:
         return EXIT_FAILED
-    result.wandb = log_to_wandb(home, result.config["wandb"]["mode"], result.status == "killed", live)
+    if logs:
+        result.wandb = log_to_wandb(home, result.config["wandb"]["mode"], result.status == "killed", live)
     if result.wandb:
         with suppress(OSError, BadInput), guarding_stdout():
             save_result(home, result)

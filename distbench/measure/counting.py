@@ -82,6 +82,8 @@ class OpCounter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func.namespace == "prim":  # a fake tensor is asked for its device before it has its autograd node
+            return func(*args, **kwargs)
         if name_of(func) != "detach":  # selective checkpointing stores an output before autograd has seen it
             self._label_node()
         output = func(*args, **kwargs)

@@ -83,10 +83,10 @@ def _cpu_peak(step: Callable[[Mark], None], stepper: Stepper) -> int:
     def find_buckets(part: str) -> Iterator[None]:
         yield
         if part == "backward" and bucket_bytes:
-            buckets.update(p.grad.untyped_storage()._cdata for p in model.parameters() if p.grad is not None)
+            buckets.update(storage_key(p.grad) for p in model.parameters() if p.grad is not None)
 
     for _ in range(_MOST_PROBES):
-        storages = _resident_storages()
+        storages = resident_storages()
         with _gloo_lets_go_first():
             rise, left_over = allocations(lambda: step(find_buckets))
         resident = sum(size for key, size in storages.items() if key not in buckets) + bucket_bytes
@@ -110,15 +110,18 @@ def _gloo_lets_go_first() -> Iterator[None]:
         yield
 
 
-def _resident_storages() -> dict[int, int]:
+def storage_key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def resident_storages() -> dict[int, int]:
     """Bytes by storage of all CPU tensors that Python holds. A forgotten copy of the model would show."""
     storages = {}
     for item in gc.get_objects():
         # By exact type: subclasses are fake tensors, or wrap plain ones that this loop also meets.
         if type(item) in (Tensor, nn.Parameter) and item.device.type == "cpu":
             if item.layout == torch.strided:
-                storage = item.untyped_storage()
-                storages[storage._cdata] = storage.nbytes()
+                storages[storage_key(item)] = item.untyped_storage().nbytes()
             elif item.is_mkldnn:  # the packed weights of compile.freezing
                 storages[id(item)] = item.numel() * item.element_size()
     return storages
@@ -128,6 +131,10 @@ def allocations(run: Callable[[], object]) -> tuple[int, int]:
     """How far `run` raises the CPU allocator's bytes, compiled code included: at its peak, and at its end."""
     with quiet_profiler(profile_memory=True) as profiler:
         run()
+    return rise_of(profiler)
+
+
+def rise_of(profiler: Any) -> tuple[int, int]:
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     level = peak = 0
     for event in sorted(events, key=lambda event: event.start_ns()):

@@ -27,13 +27,20 @@ def find_peak(ranks: Ranks, dtype: torch.dtype, given_tflops: float | None = Non
     if given_tflops:
         return Peak(ranks.world_size * given_tflops * 1e12, "given")
     if ranks.device.type == "cpu":
-        if dtype.itemsize == 1:  # emulated, so there is no such peak
-            return None
         ranks.barrier()  # so that they share cores as in a step
-        return Peak(sum(ranks.gather(matmul_rate(dtype))), "measured")
-    known = ranks.device.type == "cuda" and not (dtype == torch.float32 and any(tf32_flags().values()))
-    rates = ranks.gather(datasheet_flops(torch.cuda.get_device_name(ranks.device), dtype) if known else None)
-    return Peak(sum(rate or 0 for rate in rates), "datasheet") if all(rates) else None
+    return peak_of(ranks.gather(own_rate(ranks.device, dtype)), ranks.device)
+
+
+def own_rate(device: torch.device, dtype: torch.dtype) -> float | None:
+    if device.type == "cpu":
+        return matmul_rate(dtype) if dtype.itemsize > 1 else None  # float8 is emulated, and has no peak
+    known = device.type == "cuda" and not (dtype == torch.float32 and any(tf32_flags().values()))
+    return datasheet_flops(torch.cuda.get_device_name(device), dtype) if known else None
+
+
+def peak_of(rates: list[float | None], device: torch.device) -> Peak | None:
+    total = sum(rate or 0 for rate in rates)
+    return Peak(total, "measured" if device.type == "cpu" else "datasheet") if all(rates) else None
 
 
 def matmul_rate(dtype: torch.dtype) -> float:

@@ -134,7 +134,7 @@ def _gathered(own: dict[str, Traced], stepper: Stepper) -> dict[str, Traced]:
 
 
 @contextmanager
-def _muted_stderr() -> Iterator[None]:
+def muted_stderr() -> Iterator[None]:
     """Kineto and the allocator write to the descriptor itself, from every rank."""
     sys.stderr.flush()
     original = os.dup(2)
@@ -150,5 +150,5 @@ def _muted_stderr() -> Iterator[None]:
 
 @contextmanager
 def quiet_profiler(**options: Any) -> Iterator[Any]:
-    with _muted_stderr(), profile(**options) as profiler:
+    with muted_stderr(), profile(**options) as profiler:
         yield profiler

@@ -13,6 +13,7 @@ from distbench.models.names import plan_pattern
 from distbench.parallel.collectives import exchange
 from distbench.parallel.mesh import EXPERT, Line
 
+UNIT = "expert_unit"  # the child of a block that holds its experts a second time
 _STACKED = "grouped_gemm"  # the style of transformers' plan for a parameter that has a part for each expert
 
 
@@ -90,7 +91,8 @@ def add_units(module: nn.Module, blocks: list[str]) -> dict[str, ExpertUnit]:
     for path in blocks:
         block = module.get_submodule(path)
         if experts := [part for part in block.modules() if _cut_names(part)]:
-            units[path] = block.expert_unit = ExpertUnit(experts, block.forward)
+            units[path] = ExpertUnit(experts, block.forward)
+            block.add_module(UNIT, units[path])
             block.forward = wraps(block.forward)(lambda *a, _unit=units[path], **k: _unit(*a, **k))
     return units
 

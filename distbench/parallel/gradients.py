@@ -27,6 +27,17 @@ def complete_gradients(weights: Mapping[str, Tensor], cuts: Cuts, mesh: Mesh) ->
         torch._foreach_div_(stacks, mesh.size(EXPERT))
 
 
+def reopen_gradients(weights: Mapping[str, Tensor], cuts: Cuts, mesh: Mesh) -> None:
+    """Prepares complete gradients for a further backward pass, after which they are completed again."""
+    gradients = {name: local(weight.grad) for name, weight in weights.items() if weight.grad is not None}
+    if mesh.size(TENSOR) > 1 and (
+        whole := [gradients[name] for name in gradients.keys() - cut_by(TENSOR, cuts)]
+    ):
+        torch._foreach_div_(whole, mesh.size(TENSOR))
+    if stacks := [gradients[name] for name in gradients.keys() & cut_by(EXPERT, cuts)]:
+        torch._foreach_mul_(stacks, mesh.size(EXPERT))
+
+
 def counted_elsewhere(weights: Mapping[str, Tensor], cuts: Cuts, mesh: Mesh) -> set[str]:
     """The weights that this rank leaves out of a sum over all, since the first tensor rank has them too."""
     return weights.keys() - cut_by(TENSOR, cuts) if mesh.coordinate(TENSOR) else set()

@@ -30,7 +30,7 @@ def calibrate(origin: Origin, measured: Config, planned: Config, hardware: Hardw
         return Calibration(f"{run} gives only its settings, since {obstacle}")
     try:
         step = planned_step(
-            _with_its_levers(measured, origin), _as_in_run(hardware, origin), origin.world_size
+            _with_its_levers(measured, origin), _as_in_run(hardware, origin), origin.world_size or 1
         )
         seconds = _measured_seconds(origin, measured)
         errors = {arm: time_step(step, hardware, arm).seconds / each for arm, each in seconds.items()}
@@ -102,6 +102,8 @@ def _is_rate(kind: str) -> bool:
 def _obstacle(origin: Origin, hardware: Hardware) -> str | None:
     result = origin.result
     devices = " and ".join(origin.devices) or "an unknown device"
+    if result.recording:
+        return "it is a recording of another loop than the one that is planned"
     if not origin.is_good:
         return f"its status is {result.status}"
     if not (result.eager and result.eager.step_ms):
@@ -120,7 +122,7 @@ def _obstacle(origin: Origin, hardware: Hardware) -> str | None:
 
 
 def _as_in_run(hardware: Hardware, origin: Origin) -> Hardware:
-    return replace(hardware, gpus_per_node=origin.world_size // origin.nodes)
+    return replace(hardware, gpus_per_node=(origin.world_size or 1) // origin.nodes)
 
 
 def _measured_seconds(origin: Origin, config: Config) -> dict[str, float]:

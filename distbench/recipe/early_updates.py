@@ -4,7 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -17,6 +16,7 @@ class EarlyUpdates:
         self, optimizer: Optimizer, weights: Mapping[str, Tensor], units: Mapping[str, nn.Module]
     ) -> None:
         self._optimizer = optimizer
+        self._group_of = {weight: group for group in optimizer.param_groups for weight in group["params"]}
         self.by_unit: dict[nn.Module, list[Tensor]] = defaultdict(list)
         for name, weight in weights.items():
             while name not in units:
@@ -52,10 +52,12 @@ class EarlyUpdates:
         self._done.clear()
 
     def _step(self, weights: Collection[Tensor]) -> None:
-        group: dict[str, Any]
-        [group] = self._optimizer.param_groups  # only tensor and expert parallelism make several
-        everything, group["params"] = group["params"], weights
+        groups = self._optimizer.param_groups
+        everything = [group["params"] for group in groups]
+        for group in groups:
+            group["params"] = [weight for weight in weights if self._group_of[weight] is group]
         try:
             self._optimizer.step()
         finally:
-            group["params"] = everything
+            for group, own in zip(groups, everything, strict=True):
+                group["params"] = own

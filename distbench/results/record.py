@@ -222,6 +222,17 @@ class Bottleneck:
 
 
 @dataclass
+class Recording:
+    """What only a user's own job has. Its figures are of all the steps after warm-up, and not of a sample."""
+
+    steps: int = 0
+    ranks: int = 0  # that reported
+    data_wait_ms: float | None = None  # between two steps, in the mean, on the rank that waits longest
+    data_wait_share: float | None = None  # of that rank's time
+    overall_tokens_per_s: float | None = None  # of all ranks, with the waiting
+
+
+@dataclass
 class WandbRun:
     mode: Literal["online", "offline", "failed"]
     id: str | None = None
@@ -272,6 +283,7 @@ class Result:
     peak: Peak | None = None
     accuracy: Accuracy | None = None
     quality: Quality = field(default_factory=Quality)
+    recording: Recording | None = None  # None for a benchmark
     findings: list[Bottleneck] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     wandb: WandbRun | None = None

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -42,19 +43,33 @@ _SLURM_VARIABLES = (
 
 
 def describe_environment(ranks: Ranks) -> dict[str, Any]:
-    device = ranks.device
-    own = socket.gethostname(), device_name(device), device_memory(device), _driver(device)
-    hosts, devices, memories, drivers = zip(*ranks.gather(own), strict=True)
+    places = ranks.gather(own_place(ranks.device))
+    return with_places(own_environment(ranks.device), places, ranks.world_size // ranks.local_size)
+
+
+def own_place(device: torch.device) -> Sequence[Any]:
+    return socket.gethostname(), device_name(device), device_memory(device), _driver(device)
+
+
+def with_places(environment: dict[str, Any], places: Sequence[Sequence[Any]], nodes: int) -> dict[str, Any]:
+    """Adds what `own_place` gave on each rank."""
+    hosts, devices, memories, drivers = zip(*places, strict=True)
     driver = " + ".join(sorted(set(filter(None, drivers))))  # the nodes of a cluster may differ
-    return {
-        "versions": _versions(device) | ({"driver": driver} if driver else {}),
-        "platform": platform.platform(),
-        "world_size": ranks.world_size,
-        "nodes": ranks.world_size // ranks.local_size,
-        "backend": torch.distributed.get_default_backend_for_device(ranks.device),
+    return environment | {
+        "versions": environment["versions"] | ({"driver": driver} if driver else {}),
+        "world_size": len(places),
+        "nodes": nodes,
         "hosts": list(hosts),
         "devices": list(devices),
         "device_memory_bytes": min(memories) if all(memories) else None,
+    }
+
+
+def own_environment(device: torch.device) -> dict[str, Any]:
+    return {
+        "versions": _versions(device),
+        "platform": platform.platform(),
+        "backend": torch.distributed.get_default_backend_for_device(device),
         "threads": torch.get_num_threads(),
         "variables": {name: os.environ[name] for name in sorted(os.environ) if _VARIABLES.fullmatch(name)},
         "slurm": {

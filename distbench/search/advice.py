@@ -25,10 +25,26 @@ class Goal:
     global_batches: dict[int, int | None] = field(default_factory=dict)  # that the user's keys give
     objective: str = "speed"
     tokens: int | None = None
+    exports: list[str] = field(default_factory=list)  # the start of the command that exports a candidate
+    own: Candidate | None = None  # the settings of --from
 
     def command(self, candidate: Candidate) -> str:
+        return shlex.join([*self.starts[candidate.plan.world_size], *self._words(candidate)])
+
+    def export(self, candidate: Candidate) -> str | None:
+        """It names what `auto` came to, since it may be run on another machine."""
+        words, config = self._words(candidate), candidate.plan.config
+        if not self.exports:
+            return None
+        found = {"precision": config["precision"]} | ({"device": "cpu"} if config["device"] == "cpu" else {})
+        words += [word for word in as_words(found) if word not in words]
+        return shlex.join(
+            [*self.exports, *words, f"world_size={candidate.plan.world_size}", "--to", "accelerate"]
+        )
+
+    def _words(self, candidate: Candidate) -> list[str]:
         fixed = {key: text for key, text in self.fixed.items() if key not in candidate.settings}
-        return shlex.join([*self.starts[candidate.plan.world_size], *as_words(fixed | candidate.settings)])
+        return as_words(fixed | candidate.settings)
 
     def score(self, candidate: Candidate) -> float:
         """Every rank has one price, so the cheapest is the fastest for each rank."""
@@ -50,6 +66,7 @@ class Placing(Budget):
     tokens_per_s_range: list[float] | None = None
     step_ms_range: list[float] | None = None
     marginal: bool = False
+    own: bool = False  # it is what --from names
 
 
 @dataclass(frozen=True)
@@ -60,6 +77,9 @@ class Advice:
     ranking: list[Placing] = field(default_factory=list)
     would_fit: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    export: str | None = None  # the command that prints the winner for a real job
+    gain: float | None = None  # the winner's speed over that of what --from names
+    changes: Settings | None = None  # the keys in which the winner differs from that
 
 
 def nothing_fits(leanest: Candidate, remedies: list[str]) -> Advice:
@@ -72,7 +92,7 @@ def nothing_fits(leanest: Candidate, remedies: list[str]) -> Advice:
     return Advice(measured=False, would_fit=[*remedies, f"{needs} of usable memory a rank"], notes=[note])
 
 
-def _placing(
+def make_placing(
     candidate: Candidate, goal: Goal, rate: float | None, rates: list[float] | None, **figures: Any
 ) -> Placing:
     plan = candidate.plan
@@ -84,6 +104,7 @@ def _placing(
         global_batch_size=plan.global_batch_size,
         tokens_per_s=rate,
         tokens_per_s_range=rates,
+        own=candidate is goal.own,
         **figures | asdict(budget),
     )
 
@@ -104,9 +125,10 @@ def from_plans(candidates: Sequence[Candidate], goal: Goal) -> Advice:
         for own, leader in zip(by_size, leaders, strict=True)
         for each in _led_by(leader, own, goal)[:rows]
     ]
+    shown += [each for each in candidates if each is goal.own and each not in shown]
     shown = _led_by(best, shown, goal)
     ranking = [
-        _placing(
+        make_placing(
             each,
             goal,
             each.plan.tokens_per_s,
@@ -121,7 +143,7 @@ def from_plans(candidates: Sequence[Candidate], goal: Goal) -> Advice:
         for each in shown
     ]
     notes = [*_plan_notes(shown, goal), *_job_notes(shown, ranking[0], goal)]
-    return Advice(False, ranking[0].command, "unchecked", ranking, notes=notes)
+    return Advice(False, ranking[0].command, "unchecked", ranking, notes=notes, export=goal.export(best))
 
 
 def _foremost(candidates: Sequence[Candidate], goal: Goal) -> list[Candidate]:
@@ -216,7 +238,7 @@ def from_trials(trials: Sequence[Measured], goal: Goal, memory_limit: int | None
     check = trials[0].results[-1]
     won = check and len(trials[0].results) > 1 and not trials[0].fault(memory_limit)
     ranking = [
-        _placing(
+        make_placing(
             trial.candidate,
             goal,
             trial.mean("tokens_per_s"),
@@ -237,7 +259,9 @@ def from_trials(trials: Sequence[Measured], goal: Goal, memory_limit: int | None
         return Advice(True, ranking=ranking, notes=["No candidate ran within the limits and passed.", *notes])
     notes += check.accuracy.notes if check.accuracy and check.verdict != "pass" else []
     notes += _job_notes([trial.candidate for trial in trials], ranking[0], goal)
-    return Advice(True, ranking[0].command, check.status, ranking, notes=notes)
+    return Advice(
+        True, ranking[0].command, check.status, ranking, notes=notes, export=goal.export(trials[0].candidate)
+    )
 
 
 def _verdict(trial: Measured, winner: Measured | None) -> str:

@@ -1,6 +1,6 @@
 """What `tune` is asked, as read from a command line. Reading it needs no torch."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from distbench.common.units import parse_seconds, parse_size
 from distbench.config.command_line import ConfigFiles, Settings
@@ -13,12 +13,13 @@ from distbench.jobs.booking import Slurm
 from distbench.jobs.points import compose_points
 from distbench.results.meshes import DEGREE_KEYS
 from distbench.results.origin import Origin
+from distbench.search.own import own_request, own_strategy
 from distbench.search.request import Request, read_request
 from distbench.search.space import Choices, take_choices, takes_degrees
 
 MOST_WORLD_SIZES = 6  # each is a search of its own
 _OBJECTIVES = ("speed", "cost")
-# The settings of the run of --from that tune chooses anew.
+# The settings of --from that tune chooses anew.
 _CHOSEN_ANEW = (
     *("batch_size", "checkpointing", "checkpoint_share", "recipe", "accuracy", *DEGREE_KEYS),
     *("parallel.replicate", "parallel.reshard_after_forward", "parallel.sequence"),
@@ -42,6 +43,8 @@ class Question:
     objective: str
     world_sizes: list[int]  # if there are several
     untuned: Config  # what a run with the same keys would be
+    own: Request | BadInput | None = None  # what --from names, or why that cannot run with the typed keys
+    own_strategy: Settings = field(default_factory=dict)
 
     def global_batch(self, world_size: int) -> int | None:
         """The one that the user's keys give, unless they leave it open."""
@@ -72,12 +75,15 @@ def read_question(
         raise BadInput(
             "several world sizes can only be ranked by their plans, with hardware=NAME and no nodes"
         )
-    untuned = request.config
+    untuned, own, strategy = request.config, None, {}
     if origin:
-        request = _freed(request, settings, limits, measures_here="nproc" in settings and not slurm)
+        own = own_request(origin, settings, typed, files, sizes or [request.world_size], limits.global_batch)
+        untuned = own.config if isinstance(own, Request) and not origin.results else untuned
+        strategy = own_strategy(request, settings)
+        request = _freed(request, settings, typed, limits, bool(strategy), "nproc" in settings and not slurm)
     if request.config.accuracy is not True:
         raise BadInput("tune decides which runs check accuracy; drop that key")
-    return Question(request, typed, limits, slurm, objective, sizes, untuned)
+    return Question(request, typed, limits, slurm, objective, sizes, untuned, own, strategy)
 
 
 def _take_limits(settings: Settings) -> Limits:
@@ -117,14 +123,25 @@ def _read_world_sizes(
     return requests[0], sorted(sizes)
 
 
-def _freed(request: Request, typed: Settings, limits: Limits, measures_here: bool) -> Request:
-    """Keeps the workload of the run of --from, and frees the settings that are searched."""
-    anew = {*_CHOSEN_ANEW, *(["grad_accum"] if limits.global_batch else [])} - typed.keys()
-    if any(key.startswith("tuned.") for key in request.settings):
+def _freed(
+    request: Request, typed: Settings, listed: Choices, limits: Limits, to_fsdp: bool, measures_here: bool
+) -> Request:
+    """Keeps the workload of what --from names, and frees the settings that are searched."""
+    anew = {*_CHOSEN_ANEW, *(["grad_accum"] if limits.global_batch else [])}
+    if "compile" in listed:
+        anew |= {key for key in request.settings if key.startswith("compile.")}
+    if request.origin and not request.origin.results:  # what held a job back may be just what it should drop
+        anew |= {"parallel.cpu_offload", "parallel.sync_micro_steps", "tuned.others", "tuned.fused_optimizer"}
+        if request.config.model.wrap in ("size", "root"):
+            anew |= {"model.wrap", "model.wrap_min_parameters"}
+    anew -= typed.keys()
+    if any(key.startswith("tuned.") for key in request.settings.keys() - anew):
         anew -= {"recipe"}
     settings = {key: text for key, text in request.settings.items() if key not in anew}
-    if "parallel" not in typed and settings["parallel"] == "hsdp":
+    if "parallel" not in typed and (to_fsdp or settings["parallel"] == "hsdp"):
         settings["parallel"] = "fsdp"  # which searches each shape of hsdp too
+        if to_fsdp and "precision" not in typed and settings["precision"] == "amp":
+            settings["precision"] = "bf16"  # what the same line of the file means under FSDP
     hardware = request.hardware
     if measures_here and "hardware" not in typed:  # the run's GPUs would mean that nothing is measured
         hardware = {key: value for key, value in hardware.items() if f"hardware.{key}" in typed}

@@ -25,6 +25,8 @@ def print_advice(advice: Advice, as_json: bool) -> None:
     lines = list(advice.notes)
     if advice.would_fit:
         lines += ["With one change to it, this would fit:", *(f"  {text}" for text in advice.would_fit)]
+    if advice.export:
+        lines.append(f"For your own job (or --to trainer, or --to python): {advice.export}")
     if advice.command:
         lines += [f"The winner (accuracy: {advice.accuracy}):", "", advice.command]
     print_lines(redact(lines))
@@ -39,7 +41,7 @@ def _table(advice: Advice) -> Table:
         table.add_column(name, justify="right", no_wrap=True)
     for each, words in zip(placings, _differences(placings), strict=True):
         cells = (read(each) or "-" for read in columns.values())
-        table.add_row(each.verdict, plain(redact(" ".join(words))), *cells)
+        table.add_row(each.verdict + "\n(yours)" * each.own, plain(redact(" ".join(words))), *cells)
     return table
 
 

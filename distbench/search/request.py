@@ -24,7 +24,7 @@ class Request:
     world_size: int | None
     hardware: dict[str, Any]
     tokens: int | None = None  # of the job to budget for
-    origin: Origin | None = None  # the run of --from
+    origin: Origin | None = None  # of --from
 
     @property
     def is_local(self) -> bool:
@@ -33,7 +33,7 @@ class Request:
     def find_hardware(self, world_size: int) -> Hardware:
         """With what the run of --from tells of it."""
         hardware = self._plain_hardware(world_size)
-        if (origin := self.origin) is None:
+        if (origin := self.origin) is None or not origin.results:
             return hardware
         from distbench.plan.calibration import calibrate
 
@@ -41,7 +41,8 @@ class Request:
         trusted = model.trust_remote_code and model.hub == origin.result.config["model"]["hub"]
         [run] = compose_points([origin.settings | ({TRUST: "true"} if trusted else {})], self.files)
         # The cores of this machine are shared among as many ranks as there are.
-        theirs = hardware if origin.world_size == world_size else self._plain_hardware(origin.world_size)
+        ranks = origin.world_size or 1
+        theirs = hardware if ranks == world_size else self._plain_hardware(ranks)
         return replace(hardware, calibration=calibrate(origin, run.config, self.config, theirs))
 
     def _plain_hardware(self, world_size: int) -> Hardware:
@@ -54,12 +55,15 @@ class Request:
 
 def read_request(settings: Settings, files: ConfigFiles, origin: Origin | None = None) -> Request:
     """Parts the hardware and the ranks from a run's keys. Ranks may be given as to `run` or `submit`."""
-    settings = dict(with_origin(settings, origin))
+    typed_keys, settings = {key.lstrip("+") for key in settings}, dict(with_origin(settings, origin))
     tokens = parse_tokens(settings.pop("tokens")) if "tokens" in settings else None
-    of_run = origin and not {"hardware", "+hardware"} & settings.keys()
+    of_run = origin and origin.results and not {"hardware", "+hardware"} & settings.keys()
     hardware = take_hardware(settings, files.directory)
     if origin and of_run:
         hardware = _hardware_of(origin) | hardware
+    if origin and not origin.results and origin.nodes > 1 and origin.world_size:
+        typed = "hardware.gpus_per_node" in typed_keys
+        hardware |= {} if typed else {"gpus_per_node": origin.world_size // origin.nodes}
     if origin and "name" in hardware and origin.settings.get("device") == settings.get("device"):
         settings.pop("device", None)  # the hardware says which it is
     if "gpus_per_node" in settings:
@@ -92,4 +96,4 @@ def _hardware_of(origin: Origin) -> dict[str, Any]:
         return {}
     [name] = origin.devices
     values = data_sheet(name) | {"name": name, "device_name": name} | ({"memory": memory} if memory else {})
-    return values | ({"gpus_per_node": origin.world_size // origin.nodes} if origin.nodes > 1 else {})
+    return values | ({"gpus_per_node": (origin.world_size or 1) // origin.nodes} if origin.nodes > 1 else {})

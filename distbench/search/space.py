@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from distbench.config.command_line import Settings
@@ -46,9 +46,13 @@ class Space:
     world_size: int
     node_size: int
     global_batch: int | None
+    own_strategy: Settings = field(default_factory=dict)  # of the user's file, if no search would try it
 
     def axes(self, mesh: Degrees) -> list[Axis]:
-        return find_axes(self.config, self.typed, self.world_size, self.node_size, self.global_batch, mesh)
+        axes = find_axes(self.config, self.typed, self.world_size, self.node_size, self.global_batch, mesh)
+        if self.own_strategy and mesh == NO_DEGREES:
+            axes[1].append(self.own_strategy)
+        return axes
 
     def size(self, mesh: Degrees) -> int:
         return math.prod(map(len, self.axes(mesh)))
@@ -105,6 +109,9 @@ def take_choices(settings: Settings, config_dir: str | None) -> Choices:
         for key in list(settings)
         if key.lstrip("+") in Role.SEARCHED.keys
     }
+    if len(backends := sweep_values("compile", settings.get("compile", "none"), config_dir, MOST_VALUES)) > 1:
+        choices["compile"] = backends
+        del settings["compile"]
     if choices.get("batch_size") == ["auto"]:  # which is what the search does anyway
         del choices["batch_size"]
     for key, values in choices.items():
@@ -133,6 +140,7 @@ def find_axes(
     usual = {
         "parallel.reshard_after_forward": ["true", "false"] if shards else [],
         "recipe": ["tuned", "stock"],
+        "compile": [],
     }
     axes = [_checkpointing(config, typed)]
     axes += [[{key: text} for text in typed.get(key, values)] for key, values in usual.items()]

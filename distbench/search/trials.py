@@ -105,13 +105,18 @@ def run_trials(
     most_runs: int,
     at_a_time: int,
     memory_limit: int | None,
+    own: Candidate | None = None,
 ) -> list[Measured]:
-    """The winner first, then the others by speed, then those with a fault. One run is kept for the check."""
-    trials: list[Measured] = []
+    """The winner first, then the others by speed, then those with a fault. One run is kept for the check.
+
+    The user's `own` settings run first, and at least one other candidate follows, whatever the limits.
+    """
+    trials = [Measured(own, measure([(own, False)]))] if own else []
+    least = min(len(trials) + 1, len(candidates))
     while True:
         seconds = [result.seconds or 0 for trial in trials for result in trial.results if result]
         affordable = int((budget_s - sum(seconds)) / max(seconds)) - 1 if any(seconds) else 1
-        left = min(affordable, min(max(1, most_runs - 1), len(candidates)) - len(trials))
+        left = max(least - len(trials), min(affordable, min(most_runs - 1, len(candidates)) - len(trials)))
         if not (chosen := most_promising(candidates, trials, min(at_a_time, left))):
             break
         if any(seconds):

@@ -10,6 +10,7 @@ from pathlib import Path
 from distbench.common.console import say
 from distbench.common.processes import share_cores, usable_cpus
 from distbench.config.command_line import ConfigFiles, Settings, as_words
+from distbench.config.compose import choices
 from distbench.errors import BadInput
 from distbench.jobs.booking import Slurm
 from distbench.jobs.checker import MOST_RANKS_A_CORE, Checker
@@ -29,11 +30,12 @@ from distbench.jobs.supervise import Interruption
 from distbench.results.record import Result
 from distbench.search import advice
 from distbench.search.meshes import MeshSearch
+from distbench.search.own import plan_own, with_own_row
 from distbench.search.planner import Planner
 from distbench.search.question import Question
 from distbench.search.remedies import find_remedies
 from distbench.search.request import Request
-from distbench.search.search import Candidate
+from distbench.search.search import Candidate, best_distinct
 from distbench.search.space import Choices, Space
 from distbench.search.trials import run_trials
 
@@ -54,7 +56,10 @@ def tune(question: Question) -> advice.Advice:
     fixed = {key: text for key, text in request.settings.items() if key not in typed}
     request = replace(request, settings=fixed)
     node = int(request.hardware.get("gpus_per_node", sizes[0] if measures else 8))
-    spaces = [Space(request.config, typed, size, min(size, node), limits.global_batch) for size in sizes]
+    spaces = [
+        Space(request.config, typed, size, min(size, node), limits.global_batch, question.own_strategy)
+        for size in sizes
+    ]
     for space in spaces:
         space.starts()  # refuses at once what no mesh can suit
     world_size, node_size = sizes[0], spaces[0].node_size
@@ -70,6 +75,9 @@ def tune(question: Question) -> advice.Advice:
         bounded = measures and not limits.global_batch
         longest_ms = 1000 * limits.budget_s / limits.runs / _STEPS_A_RUN if bounded else float("inf")
         planned = _search(spaces, planner, longest_ms)
+        own = plan_own(question.own, planner, fixed, planned[0], world_size)
+        if isinstance(own, Candidate):
+            planned = _with_own(own, planned)
         if not (fitting := [candidate for candidate in planned if candidate.plan.fits]):
             return advice.nothing_fits(planned[0], find_remedies(planned[0], planner, limits.global_batch))
 
@@ -79,9 +87,11 @@ def tune(question: Question) -> advice.Advice:
         global_batches={size: question.global_batch(size) for size in sizes},
         objective=question.objective,
         tokens=request.tokens,
+        exports=_export_start(request, node_size, slurm),
+        own=own if isinstance(own, Candidate) else None,
     )
     if not measures:
-        return advice.from_plans(fitting, goal)
+        return with_own_row(advice.from_plans(fitting, goal), own, fitting, goal, request.origin)
     with Checker(request.files) as checker:
         checker.fetch_models([request.config])
     root = output_folder(request.config, "tune").absolute()
@@ -90,12 +100,33 @@ def tune(question: Question) -> advice.Advice:
         share_cores(world_size)
     launcher = _Launcher(fixed | launch, request.files, slurm, root, Interruption().catch())
     at_a_time = 1 if slurm is None else _AT_A_TIME_ON_SLURM
+    first = goal.own if goal.own in fitting else None
     try:
-        trials = run_trials(fitting, launcher, limits.budget_s, limits.runs, at_a_time, limits.memory)
+        trials = run_trials(fitting, launcher, limits.budget_s, limits.runs, at_a_time, limits.memory, first)
     except KeyboardInterrupt:
         say(f"interrupted; to go on, run the same command with output_dir={shlex.quote(str(root))}")
         raise
-    return advice.from_trials(trials, goal, limits.memory, root)
+    found = advice.from_trials(trials, goal, limits.memory, root)
+    return with_own_row(found, own, fitting, goal, request.origin)
+
+
+def _with_own(own: Candidate, planned: list[Candidate]) -> list[Candidate]:
+    """It takes the place of the candidate that is the same in other words."""
+    alike = (each for each in planned if len(best_distinct([own, each])) == 1)
+    twin = next((each for each in alike if each.plan.world_size == own.plan.world_size), None)
+    return [own if each is twin else each for each in planned] if twin else [*planned, own]
+
+
+def _export_start(request: Request, node_size: int, slurm: Slurm | None) -> list[str]:
+    """The command that exports a candidate, without its keys and ranks. Empty if it does not train."""
+    if not request.config.trains:
+        return []
+    name, words = request.hardware.get("name"), []
+    if name in choices("hardware", request.files.directory):
+        words.append(f"hardware={name}")
+    if slurm or not request.is_local:
+        words.append(f"hardware.gpus_per_node={request.hardware.get('gpus_per_node', node_size)}")
+    return ["distbench", "export", *request.files.as_options(), *words]
 
 
 def _search(spaces: list[Space], planner: Planner, longest_ms: float) -> list[Candidate]:

@@ -160,20 +160,31 @@ def _evaluate(
 
 
 def apply_chunked_loss(module: nn.Module, head_path: str, how: Chunking) -> None:
-    """The loss is taken inside the head's forward, which is where FSDP has its weight whole."""
+    """The loss is taken inside the head's forward, which is where FSDP has its weight whole.
+
+    A call without labels is the stock model's.
+    """
     head: Any = module.get_submodule(head_path)
-    whole_forward = module.forward
+    whole_forward, stock_head = module.forward, head.forward
     passed: dict[str, Any] = {}
 
     def head_forward(hidden: Tensor) -> Tensor:
+        if "targets" not in passed:
+            return stock_head(hidden)
         passed["output"] = _head_and_loss(head, hidden, passed.pop("targets"), how)
         return passed["output"]["loss"]
 
     @wraps(whole_forward)
-    def forward(*, labels: Tensor, **inputs: Any) -> dict[str, Tensor]:
-        passed["targets"] = targets_of(labels, how.loss.shifted)
+    def forward(*, labels: Tensor | None = None, **inputs: Any) -> Any:
+        if labels is None:
+            passed.pop("targets", None)  # of a pass that failed
+            return whole_forward(**inputs)
+        items = inputs.pop("num_items_in_batch", None)  # by which a Trainer has the sum divided
+        targets = passed["targets"] = targets_of(labels, how.loss.shifted)
         output = whole_forward(**inputs)
         found = passed.pop("output")
+        if items is not None:
+            found["loss"] = found["loss"] * ((targets != IGNORED_LABEL).sum() / items)
         if how.loss.balancing:
             found["loss"] = found["loss"] + how.loss.balancing * output["aux_loss"]
         return found

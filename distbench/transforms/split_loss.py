@@ -42,7 +42,9 @@ def split_loss(
     vars(module)[SPLITS_LOSS] = vocabulary is not None
 
     @wraps(whole_forward)
-    def forward(*, labels: Tensor, **inputs: Any) -> dict[str, Tensor]:
+    def forward(*, labels: Tensor | None = None, **inputs: Any) -> Any:
+        if labels is None:
+            return whole_forward(**inputs)
         targets, share = own_targets(labels, split.shifted_labels, stretch)
         if chunked:
             found = whole_forward(labels=targets, **inputs)

@@ -31,6 +31,7 @@ _SECTION_FIGURES = {
     "quality": ("first_loss", "last_loss", "token_accuracy"),
     "error": ("rank", "message"),
     "peak": ("flops_per_s", "source"),
+    "recording": ("steps", "data_wait_ms", "data_wait_share", "overall_tokens_per_s"),
     "eager": _ARM_FIGURES,
     "compiled": _ARM_FIGURES,
 }

@@ -26,6 +26,7 @@ from distbench.results.record import (
     Compilation,
     DataFacts,
     ExpertLoad,
+    Recording,
     Result,
 )
 from distbench.results.setups import flatten
@@ -37,13 +38,13 @@ def print_result(result: Result) -> None:
     table.add_column()
     for name in arms:
         table.add_column(name, justify="right")
-    if "compiled" in arms:
+    if len(arms) > 1:
         table.add_column("compiled against eager")
     for label, value, show, remark in _figures(result):
         values = [value(arm) for arm in arms.values()]
         if any(item is not None for item in values):
             cells = ["-" if item is None else show(item) for item in values]
-            table.add_row(label, *cells, *([remark] if "compiled" in arms else []))
+            table.add_row(label, *cells, *([remark] if len(arms) > 1 else []))
 
     facts = Table.grid(padding=(0, 2))
     facts.add_column(style="bold", no_wrap=True)
@@ -76,7 +77,8 @@ def describe_run(config: dict[str, Any], parameters: int | None, trainable: int 
         count += f" of which {trainable:,} train" + (f" (LoRA of rank {rank})" if rank else "")
     accumulation = f" x {config['grad_accum']} micro-steps" if config["grad_accum"] > 1 else ""
     rank_kind = "data-parallel rank" if ranks_a_batch(flatten(config)) > 1 else "rank"
-    batch = f"batch {config['batch_size']} x {config['seq_len']}{accumulation} a {rank_kind}"
+    batch = f"batch {config['batch_size']} x {config['seq_len'] or 1}{accumulation} a {rank_kind}"
+    batch = batch if config["batch_size"] else "unknown batch"  # as of a recorded job
     routing = f", {FORCED_BALANCE}" if config.get("routing") == "balanced" else ""
     return (
         f"{config['model'].get('hub') or config['model']['name']}{size}{count}: {config['task']}, "
@@ -94,6 +96,16 @@ def describe_data(data: DataFacts) -> str:
     shares = f"{data.padding_share:.1%} padding, {data.labelled_share:.1%} of the real tokens labelled"
     lost = f"{data.cut_examples:,} cut and {data.left_out_examples:,} left out"
     return f"{data.format}, packing={data.packing}: {shares}; of {data.examples:,} examples read, {lost}"
+
+
+def describe_recording(recording: Recording) -> str:
+    said = f"{recording.steps:,} step(s) of your own job after warm-up"
+    if recording.data_wait_ms is not None:
+        said += (
+            f"; {recording.data_wait_ms:,.1f} ms a step waiting for data ({recording.data_wait_share:.1%})"
+        )
+    rate = recording.overall_tokens_per_s
+    return said + (f", and with that {rate:,.1f} tokens/s" if rate else "")
 
 
 _Figure = tuple[str, Callable[[Arm], Any], Callable[[Any], str], str]
@@ -150,6 +162,8 @@ def _latencies(percentiles: dict[str, float]) -> str:
 
 def _facts(result: Result) -> list[tuple[str, str]]:
     facts = [("recipe", f"tuned: {', '.join(result.levers)}")] if result.levers else []
+    if result.recording:
+        facts.append(("recorded", describe_recording(result.recording)))
     if result.data and result.data.examples:
         facts.append(("data", describe_data(result.data)))
     if result.attention:

@@ -27,7 +27,9 @@ def build_model(
     return assemble(*make_skeleton(workload, depth, to_check), workload, compiler)
 
 
-def assemble(skeleton: Skeleton, layout: Layout, workload: Workload, compiler: Compiler) -> nn.Module:
+def assemble(
+    skeleton: Skeleton, layout: Layout, workload: Workload, compiler: Compiler, probes_unused: bool = True
+) -> nn.Module:
     """Makes the model under test: transformed, then filled and sharded one unit at a time."""
     module, strategy, dtype = skeleton.module, workload.strategy, workload.precision.weights
     trains = workload.config.trains
@@ -41,7 +43,7 @@ def assemble(skeleton: Skeleton, layout: Layout, workload: Workload, compiler: C
     def leaves_some_unused() -> bool:
         batches = (batch for step in range(PROBED_BATCHES) for batch in workload.step_batches(step))
         with compiler.arm("eager"):
-            return trains and has_unused_parameters(module, forward, batches)
+            return trains and probes_unused and has_unused_parameters(module, forward, batches)
 
     # In training, the shards are the fp32 master weights, and the strategy casts them as it gathers.
     # A frozen weight needs no master.

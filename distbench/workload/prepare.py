@@ -11,7 +11,7 @@ from torch import nn
 
 from distbench.compile.compiler import check_backend, resolve_settings
 from distbench.config.schema import Config, ParallelConfig
-from distbench.data.batches import find_batches
+from distbench.data.batches import Batches, find_batches
 from distbench.data.kinds import kind_for_data, with_true_length
 from distbench.data.vision import NoRoomForImage
 from distbench.errors import BadInput
@@ -19,7 +19,7 @@ from distbench.models import repository
 from distbench.models.blueprint import find_blueprint
 from distbench.models.layout import find_layout, keep_first_layers, untied, with_units
 from distbench.models.quirks import with_known_plan, with_known_quirks
-from distbench.models.weights import build_skeleton
+from distbench.models.weights import Blueprint, build_skeleton
 from distbench.parallel.strategy import make_strategy
 from distbench.recipe.levers import find_recipe
 from distbench.results.record import ModelFacts
@@ -57,7 +57,14 @@ def prepare(config: Config, ranks: Ranks, stands_for: torch.device | None = None
     return replace(workload, notes=[note, *workload.notes])
 
 
-def _prepare(config: Config, ranks: Ranks, stands_for: torch.device | None) -> Workload:
+def prepare_given(config: Config, ranks: Ranks, blueprint: Blueprint) -> Workload:
+    """The same for a model that exists already. One without a kind has no batches to be probed with."""
+    return _prepare(config, ranks, None, blueprint)
+
+
+def _prepare(
+    config: Config, ranks: Ranks, stands_for: torch.device | None, given: Blueprint | None = None
+) -> Workload:
     device, target = ranks.device, stands_for or ranks.device
     config, notes = _suited_to(target, config)
     precision = resolve_precision(config.precision, device)
@@ -67,8 +74,9 @@ def _prepare(config: Config, ranks: Ranks, stands_for: torch.device | None) -> W
     strategy.check(config.trains)
     check_backend(config.compile, target, precision.name)
 
-    repository.is_on_hub(config.model)  # refuses a revision that would have no effect
-    blueprint = replace(find_blueprint(config.model), needs_values=stands_for is None)
+    if given is None:
+        repository.is_on_hub(config.model)  # refuses a revision that would have no effect
+    blueprint = given or replace(find_blueprint(config.model), needs_values=stands_for is None)
     blueprint = replace(blueprint, kind=kind_for_data(config, blueprint.kind))
     skeleton = build_skeleton(blueprint, config.seed, device, to_fill=False)
     module = skeleton.module
@@ -83,7 +91,12 @@ def _prepare(config: Config, ranks: Ranks, stands_for: torch.device | None) -> W
     draft = Site(module, layout.blocks, simulated=stands_for is not None)
     transforms = [transform for choose in ORDER if (transform := choose(config, draft))]
     mesh = strategy.mesh
-    batches = find_batches(config, blueprint.kind, module, mesh.dp_size, mesh.dp_rank, draft.simulated)
+    if given and not given.kind:
+        batches = Batches(
+            config.seed, config.rows, config.seq_len, None, None, mesh.dp_size, custom=lambda *_: {}
+        )
+    else:
+        batches = find_batches(config, blueprint.kind, module, mesh.dp_size, mesh.dp_rank, draft.simulated)
     config = with_true_length(config, batches.maker)
 
     def spare(depth: int | None) -> tuple[nn.Module, list[str]]:

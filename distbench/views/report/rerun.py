@@ -15,6 +15,8 @@ _CONFIG_OPTIONS = ("--config-", "-cd", "-cn")
 def rerun_command(setup: Setup, varying: Collection[str]) -> str:
     """`varying` has the keys that tell the report's setups apart. Its variables are set in the command."""
     result = (setup.good or setup.results)[0]
+    if result.recording:
+        return "# a recording of your own job"
     chosen = {key: setup.settings.get(key) for key in result.chosen}  # `auto` might choose anew
     left_out = {*_OF_THE_LAUNCH, *chosen}
     words = [word for word in result.arguments if word.lstrip("+-").partition("=")[0] not in left_out]
@@ -55,6 +57,8 @@ def _variables(setup: Setup, varying: Collection[str]) -> list[str]:
 def rerun_remark(setup: Setup, command: str) -> str:
     """What the reader has to add to the command."""
     said = []
+    if setup.results[0].recording:
+        return "To run it again, start that job as you did."
     if REDACTED in command:
         said.append(f"Put the secret back in place of {REDACTED}.")
     if setup.settings.get("nodes") is None and setup.settings.get("world_size") != 1:

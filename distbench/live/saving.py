@@ -1,0 +1,99 @@
+"""Keeps the state dict of a sharded model that of its stock class, and tells trainers that it is sharded."""
+
+import hashlib
+import os
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+from distbench.live.handle import Handle
+from distbench.models.cuts import Cut, cuts_of, part_shape, take
+from distbench.parallel.expert import UNIT
+from distbench.parallel.fsdp import FSDP2
+from distbench.parallel.mesh import Mesh
+
+
+def digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def keep_stock_state(model: nn.Module, handle: Handle) -> None:
+    """A weight that is cut, or experts that lie as one matrix, show as shards of the stock weight.
+
+    A checkpoint would otherwise take different parts for copies of one another, and keep only one.
+    """
+    strategy, cuts = handle.workload.strategy, cuts_of(model)
+    stock = {name: weight.shape for name, weight in handle.stock.named_parameters(remove_duplicate=False)}
+    live = dict(model.named_parameters(remove_duplicate=False))
+    changed = [name for name in stock if name in cuts or (stock[name] and stock[name] != live[name].shape)]
+    named = {live[name]: name for name in stock}
+    doubles = {name: named[weight] for name, weight in live.items() if f".{UNIT}." in name}
+    device = strategy.ranks.device
+    world = DeviceMesh.from_group(dist.group.WORLD, device.type)  # type: ignore[arg-type]
+
+    def on_saving(_model: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
+        for name in doubles:
+            del state[prefix + name]
+        for name in changed:
+            part = (
+                state[prefix + name]
+                .to(device)
+                .full_tensor()
+                .view(part_shape(stock[name], cuts.get(name, ())))
+            )
+            widest = max(range(part.dim()), key=stock[name].__getitem__)
+            whole = _joined(part, cuts.get(name, ()), strategy.mesh)
+            state[prefix + name] = distribute_tensor(whole, world, [Shard(widest)], src_data_rank=None)
+
+    def on_loading(_model: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        strategy.reshard(model)
+        for name, shape in stock.items():
+            value, own = state.get(prefix + name), live[name]
+            is_sharded = isinstance(value, DTensor)
+            if value is not None and value.shape == shape and (name in changed or not is_sharded):
+                whole = value.to(device).full_tensor() if is_sharded else value
+                part = take(whole, cuts.get(name, ())).reshape(own.shape)
+                assert isinstance(own, DTensor)
+                state[prefix + name] = distribute_tensor(
+                    part, own.device_mesh, own.placements, src_data_rank=None
+                )
+        state.update(
+            {
+                prefix + name: state[prefix + first]
+                for name, first in doubles.items()
+                if prefix + first in state
+            }
+        )
+
+    model.register_state_dict_post_hook(on_saving)
+    model.register_load_state_dict_pre_hook(on_loading)
+
+
+def _joined(part: Tensor, cuts: tuple[Cut, ...], mesh: Mesh) -> Tensor:
+    for cut in cuts:
+        wider = part.new_zeros([cut.size if dim == cut.dim else size for dim, size in enumerate(part.shape)])
+        part = wider.index_copy_(cut.dim, cut.positions(part.device), part)
+        dist.all_reduce(part, group=mesh.group(cut.axis))
+    return part
+
+
+def tell_trainers(model: Any, handle: Handle) -> None:
+    """Sets the private marks by which accelerate wraps nothing more, and transformers gathers to save."""
+    vars(model)["_is_accelerate_prepared"] = True
+    ranks = handle.workload.ranks
+    # A Trainer that accelerate has launched for FSDP saves and resumes a sharded model by itself.
+    is_expected = os.environ.get("ACCELERATE_USE_FSDP") == "true" and ranks.device.type != "cpu"
+    mark = "_is_distributed_loading_by_transformers"
+    if (
+        isinstance(handle.workload.strategy, FSDP2)
+        and ranks.world_size > 1
+        and hasattr(type(model), mark)
+        and not is_expected
+    ):
+        from transformers.distributed import DistributedConfig
+
+        vars(model)[mark] = True
+        model.config.distributed_config = DistributedConfig(fsdp_size=ranks.world_size)
