@@ -73,7 +73,9 @@ def _export(question: Question, target: str) -> str:
     priced = [(gap, _replan(left, hardware, ranks)) for gap, left in counting("planning the costs", gaps)]
     nearest = gaps[-1][1] if gaps else config
     defaults = load_config(["model=hf", "model.hub=any", "wandb.mode=disabled"])
-    keys = to_python.model_keys(nearest if target == "python" else config, plan.levers, defaults)
+    lost = {gap.asked for gap, _ in gaps if target == "python"}
+    levers = [lever for lever in plan.levers if f"tuned.{lever}=true" not in lost]
+    keys = to_python.model_keys(nearest if target == "python" else config, levers, defaults)
     use = _USE[target].format(nodes=f"--nnodes {nodes} " * (nodes > 1), each=ranks // nodes)
     said = [f"Written by distbench export. {use}", *_on_auto(request.config, plan)]
     said += remarks.on_gaps(plan, priced, keys, target)
@@ -86,7 +88,7 @@ def _export(question: Question, target: str) -> str:
         from distbench.plan.outline import find_outline
 
         outline = find_outline(nearest, hardware, ranks)
-        return to_python.script(nearest, plan.levers, keys, outline, request.settings, comment)
+        return to_python.script(nearest, levers, keys, outline, request.settings, comment)
     values = (
         to_yaml.for_trainer(nearest) if target == "trainer" else to_yaml.for_accelerate(nearest, ranks, nodes)
     )

@@ -9,6 +9,7 @@ from distbench.config.rules import parse_config
 from distbench.config.schema import Config, TunedConfig
 from distbench.trainers.from_accelerate import BACKENDS
 
+_OF_THE_LOSS = ("chunked_loss", "compiled_loss", "labelled_only", "padded_head")
 TARGETS = ("accelerate", "trainer", "python")
 _UNSHARDED = {
     "parallel.replicate": None,
@@ -29,7 +30,7 @@ def find_gaps(config: Config, levers: list[str], world_size: int, target: str) -
     """Each with the config that is left without it and without those before it."""
     found = []
     for find in (_levers, _degrees, _strategy, _precision, _checkpointing, _compiling):
-        if target == "python" and find is not _precision:
+        if target == "python" and find not in (_levers, _precision):
             continue
         for gap in list(find(config, target, world_size, levers)):
             config = _changed(config, gap.changes)
@@ -47,17 +48,20 @@ def _changed(config: Config, changes: dict[str, Any]) -> Config:
 
 def _levers(config: Config, target: str, world_size: int, levers: list[str]) -> Iterator[Gap]:
     """From the last, since a lever may need one before it."""
-    fuses = target == "trainer" and config.optimizer == "adamw"
+    kept = ["fused_optimizer"] if target == "trainer" and config.optimizer == "adamw" else []
+    # parallelize probes a loss only on short rows of a model of transformers.
+    own_loss = _OF_THE_LOSS if config.model.build or config.model.fixed_length else ()
+    lost = [lever for lever in levers if (lever in own_loss if target == "python" else lever not in kept)]
     left = list(levers)
-    for lever in reversed(levers):
-        if not (fuses and lever == "fused_optimizer"):
-            left.remove(lever)
-            tuned = TunedConfig(**dict.fromkeys(left, True), others=not left)
-            changes = {"recipe": "tuned" if left else "stock", "tuned": asdict(tuned)}
-            instead = "left out"
-            if lever == "end_units":
-                instead += ", although accelerate 1.16 makes much the same units by itself"
-            yield Gap(f"tuned.{lever}=true", instead, changes, LOOP_LEVERS.get(lever, ""))
+    for lever in reversed(lost):
+        left.remove(lever)
+        tuned = TunedConfig(**dict.fromkeys(left, True), others=not left)
+        changes = {"recipe": "tuned" if left else "stock", "tuned": asdict(tuned)}
+        instead = "left out"
+        if lever == "end_units":
+            instead += ", although accelerate 1.16 makes much the same units by itself"
+        remedy = "write it into the model's own forward" if lever in own_loss else LOOP_LEVERS.get(lever, "")
+        yield Gap(f"tuned.{lever}=true", instead, changes, remedy)
 
 
 def _degrees(config: Config, target: str, world_size: int, levers: list[str]) -> Iterator[Gap]:

@@ -134,7 +134,9 @@ def _statuses(wanted: dict[str, Any], results: Sequence[Result], has_accuracy: b
                 yield FAIL, f"{share}, an accident that no row expects ({_cause(status, results)})"
             else:
                 yield FAIL, f"{share}, expected {word or 'a good run'} ({_cause(status, results)})"
-        elif status == "unchecked" and has_accuracy:
+        elif status == "unchecked" and has_accuracy and results[0].recording and word == "pass":
+            yield FAIL, "a recorded job is never checked; expect `unchecked`"
+        elif status == "unchecked" and has_accuracy and not results[0].recording:
             verdict = FAIL if word == "pass" else INCONCLUSIVE
             yield verdict, "accuracy was not checked; run it with accuracy=true"
         elif status != statuses[0]:

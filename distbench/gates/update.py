@@ -66,7 +66,7 @@ def _unrecordable(expected: Expected, row: Row, setup: Setup) -> str | None:
         return "it has not finished"
     if accident := next((each for each in statuses if each in ACCIDENTS), None):
         return f"it ended as {accident}, which may be an accident; run it again"
-    if "unchecked" in statuses and "accuracy" in columns:
+    if "unchecked" in statuses and "accuracy" in columns and not results[0].recording:
         return "its accuracy was not checked"
     if status in GOOD_STATUSES:
         untimed = "speedup" in columns and any(result.speedup is None for result in results)

@@ -43,6 +43,7 @@ _PROBE_LENGTH = 8
 # transformers' tables of classes, in the order of preference. A model with images is probed on text.
 _KINDS = {
     "SEQ_TO_SEQ_CAUSAL_LM": "seq2seq_lm",
+    "SPEECH_SEQ_2_SEQ": "speech_seq2seq",
     "MASKED_LM": "masked_lm",
     "CAUSAL_LM": "causal_lm",
     "IMAGE_TEXT_TO_TEXT": "causal_lm",

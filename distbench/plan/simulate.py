@@ -24,7 +24,7 @@ from distbench.parallel.strategy import make_strategy
 from distbench.plan.depths import Trace, Usage, extend, find_groups
 from distbench.plan.ledger import Ledger, Record, Segment
 from distbench.plan.scans import Costs, folded_scans
-from distbench.plan.stand_ins import SimulatedDDP, gpu_kernels, only_first_shards
+from distbench.plan.stand_ins import SimulatedDDP, gpu_kernels, only_first_shards, without_writebacks
 from distbench.recipe.window import window_bytes
 from distbench.runtime.nested import tensors_in
 from distbench.runtime.resources import trim_heap
@@ -114,7 +114,7 @@ def _trace(workload: Workload, depth: int | None, scans: Costs | None) -> tuple[
         ledger.hold([value])
         return value
 
-    with _one_thread(), ledger.watching(), gpu_kernels() if on_gpu else nullcontext():
+    with _one_thread(), without_writebacks(), ledger.watching(), gpu_kernels() if on_gpu else nullcontext():
         with only_first_shards():
             model = assemble(Skeleton(module, weightless), layout, plain, Compiler(plain.config.compile))
         ledger.hold(module.buffers())

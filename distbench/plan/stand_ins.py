@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.fsdp._flat_param import FlatParamHandle
 
 from distbench.parallel.mesh import REPLICATE
 from distbench.parallel.strategy import Strategy, Unfilled
@@ -67,6 +68,13 @@ def only_first_shards() -> Iterator[None]:
         return chunks * (tensor.narrow(dim, 0, -(-tensor.shape[dim] // chunks)),)
 
     with mock.patch.object(torch, "chunk", first_chunk):
+        yield
+
+
+@contextmanager
+def without_writebacks() -> Iterator[None]:
+    """FSDP1 looks by their addresses for weights that a model has replaced, and fake ones have none."""
+    with mock.patch.object(FlatParamHandle, "_writeback_orig_params", lambda _: False):
         yield
 
 

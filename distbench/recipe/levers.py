@@ -52,6 +52,10 @@ def find_recipe(
     def loss() -> HeadLoss | NoPlainHead:
         if head is None:
             return NoPlainHead("get_output_embeddings() gives no nn.Linear that has one place in the model")
+        if batches.custom and not config.model.batch:  # a user's live model
+            return NoPlainHead(
+                "that is checked only for a language model of transformers that takes any length"
+            )
         if batches.custom:
             return NoPlainHead("that is checked only on the batches of a model.kind, not of model.batch")
         length = config.seq_len if config.model.fixed_length else max(config.model.min_seq_len, _PROBE_LENGTH)

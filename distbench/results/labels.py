@@ -62,6 +62,7 @@ def _without_followers(group: list[Setup], keys: list[str]) -> list[str]:
     classes = [0] * len(group)
     typed = {key for setup in group for key in setup.typed}
     leading = {*typed, *Role.LABEL.keys, "torch"}
+    leading |= {"data"} if any(setup.results[0].recording for setup in group) else set()  # which says so
     for key in sorted(keys, key=lambda key: short_key(key) not in leading):
         numbers: dict[tuple, int] = {}
         finer = [

@@ -23,6 +23,7 @@ SAMPLE = [
     f"model=mixtral {SHAPE} parallel.expert=2",
     "model=t5 size=tiny model.config.vocab_size=16000 parallel.tensor=2",  # the tied gradients are its peak
     "model=toy model.config.width=256 parallel=ddp",
+    f"model=llama {SHAPE} parallel=fsdp1 parallel.reshard_after_forward=false",
     # Last, since their window stays mapped.
     f"model=nanogpt {SHAPE} recipe=tuned precision=bf16",
     f"model=bert {SHAPE} recipe=tuned",

@@ -219,9 +219,11 @@ def test_report_compare_check_and_plan_read_a_recording(tmp_path, capsys, monkey
     assert [cli.main(["compare", *sides]) for sides in (("before", "slow"), ("slow", "before"))] == [1, 0]
     assert cli.main(["report", "before", "--out", "report"]) == 0
     assert "a recording of your own job" in (tmp_path / "report" / "report.html").read_text()
-    for accuracy, code in (("pass", 1), ("unchecked", 3)):
+    for accuracy, code in (("pass", 1), ("unchecked", 0)):
         (tmp_path / "expected.csv").write_text(f"name,accuracy\nllama,{accuracy}\n")
         assert cli.main(["check", "before", "--expected", "expected.csv"]) == code
+    assert cli.main(["check", "before", "--expected", "new.csv", "--update"]) == 0
+    assert cli.main(["check", "before", "--expected", "new.csv"]) == 0
     capsys.readouterr()
     assert cli.main(["plan", "--from", "before", "hardware=h100", "--json"]) == 0
     planned = json.loads(capsys.readouterr().out)["config"]
