@@ -17,9 +17,9 @@ import distbench
 STEPS, LENGTH = 8, 64
 name, settings_file, output_dir, *keys = sys.argv[1:]
 settings = yaml.safe_load(Path(settings_file).read_text(encoding="utf-8"))
-if keys:
+if keys:  # `fsdp: true` stays, so that the Trainer saves shards as shards
     settings = {
-        key: value for key, value in settings.items() if not key.startswith(("fsdp", "torch_compile"))
+        key: value for key, value in settings.items() if not key.startswith(("fsdp_config", "torch_compile"))
     }
 arguments = TrainingArguments(output_dir, max_steps=STEPS, save_strategy="no", report_to="none", **settings)
 

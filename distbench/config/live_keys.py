@@ -7,6 +7,7 @@ _OF_THE_MODEL = (
     *("attention", "lora", "model.wrap", "model.wrap_min_parameters", "model.freeze", "model.tensor_plan"),
     *("model.eager_methods", "model.eager_random"),
 )
+LOSS_LEVERS = ("chunked_loss", "compiled_loss", "labelled_only", "padded_head")
 # The levers that act in the training loop, and what a user's loop does for each.
 LOOP_LEVERS = {
     "fused_optimizer": "give your optimizer fused=True",

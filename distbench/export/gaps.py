@@ -4,12 +4,11 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from distbench.config.live_keys import LOOP_LEVERS
+from distbench.config.live_keys import LOOP_LEVERS, LOSS_LEVERS
 from distbench.config.rules import parse_config
 from distbench.config.schema import Config, TunedConfig
 from distbench.trainers.from_accelerate import BACKENDS
 
-_OF_THE_LOSS = ("chunked_loss", "compiled_loss", "labelled_only", "padded_head")
 TARGETS = ("accelerate", "trainer", "python")
 _UNSHARDED = {
     "parallel.replicate": None,
@@ -50,7 +49,7 @@ def _levers(config: Config, target: str, world_size: int, levers: list[str]) -> 
     """From the last, since a lever may need one before it."""
     kept = ["fused_optimizer"] if target == "trainer" and config.optimizer == "adamw" else []
     # parallelize probes a loss only on short rows of a model of transformers.
-    own_loss = _OF_THE_LOSS if config.model.build or config.model.fixed_length else ()
+    own_loss = LOSS_LEVERS if config.model.build or config.model.fixed_length else ()
     lost = [lever for lever in levers if (lever in own_loss if target == "python" else lever not in kept)]
     left = list(levers)
     for lever in reversed(lost):

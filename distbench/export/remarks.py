@@ -90,8 +90,6 @@ def on_the_rest(config: Config, plan: Plan, settings: Settings, target: str, nod
         }
         if own := {key: text for key, text in settings.items() if key in ("data", "packing")}:
             said.append(f"The batches are random, so put your own in place of {_words(own)}.")
-        if plan.config["model"]["kind"] == "image_text_to_text" or config.model.room_for_image:
-            said.append("The batches have no images, so put your own in to load the vision tower too.")
     else:
         said += _on_the_script(config, plan, settings, target)
         if parallel.tensor > 1:

@@ -154,7 +154,8 @@ def _batch(config: Config, outline: Outline) -> list[str]:
         tokens = (
             f"torch.randint({outline.vocabulary}, ({config.rows}, {config.seq_len}), generator=generator)"
         )
-        return [f"tokens = {tokens}", 'return {"input_ids": tokens, "labels": tokens}']
+        remark = ["# Unlike the benchmark's, these rows have no images."] * outline.leaves_out_images
+        return [*remark, f"tokens = {tokens}", 'return {"input_ids": tokens, "labels": tokens}']
     entries = [f"{key!r}: {value!r}," for key, value in outline.constants.items()]
     for key, (shape, end) in outline.tensors.items():
         start = "torch.randn(" if end is None else f"torch.randint({end}, "

@@ -16,6 +16,7 @@ from distbench.errors import BadInput
 from distbench.live.gradients import completing_gradients
 from distbench.live.handle import Handle
 from distbench.live.saving import digest
+from distbench.models.layout import is_encoder_decoder
 from distbench.parallel.collectives import gather, gather_columns
 from distbench.parallel.mesh import CONTEXT, EXPERT, TENSOR
 from distbench.parallel.vocabulary import vocabulary_of
@@ -50,7 +51,7 @@ def take_any_call(model: Any, handle: Handle, stock: Forward) -> nn.Module:
     """Goes around all transforms. Returns the module that the user calls."""
     workload, forward = handle.workload, model.forward
     if _has_own_loss(workload):
-        forward = _choosing_the_loss(forward, model, workload)
+        forward = _choosing_the_loss(forward, model, handle)
     if {TENSOR, EXPERT} & set(workload.split.axes):
         forward = completing_gradients(forward, model, workload)
     if workload.config.parallel.ranks_a_batch > 1:
@@ -112,10 +113,11 @@ def _as_in_a_step(forward: Forward, model: nn.Module, handle: Handle, stock: For
     return run
 
 
-def _choosing_the_loss(forward: Forward, model: Any, workload: Workload) -> Forward:
+def _choosing_the_loss(forward: Forward, model: Any, handle: Handle) -> Forward:
     """A plain training call takes distbench's loss. Any other gets whole logits, and the model's own loss."""
     from transformers.modeling_outputs import CausalLMOutput
 
+    workload = handle.workload
     head = model.get_submodule(workload.split.head or workload.recipe.head)
     mesh, axes, whole = workload.strategy.mesh, workload.split.axes, [True]
     divides = workload.split.head is None and workload.batches.kind == "causal_lm"
@@ -139,8 +141,13 @@ def _choosing_the_loss(forward: Forward, model: Any, workload: Workload) -> Forw
 
     def run(**inputs: Any) -> Any:
         labels, trains = inputs.pop("labels", None), torch.is_grad_enabled()
-        if labels is not None and trains and wants_only_the_loss(inputs):
-            whole[0] = False
+        if (
+            labels is not None
+            and trains
+            and wants_only_the_loss(inputs)
+            and _feeds_decoder(model, inputs, labels)
+        ):
+            whole[0], handle.took_own_loss = False, True
             try:
                 return CausalLMOutput(loss=forward(labels=labels, **inputs)["loss"])
             finally:
@@ -152,6 +159,16 @@ def _choosing_the_loss(forward: Forward, model: Any, workload: Workload) -> Forw
         return forward(**inputs, **({} if labels is None else {_STOCK_LABELS: labels}))
 
     return run
+
+
+def _feeds_decoder(model: Any, inputs: dict[str, Any], labels: Tensor) -> bool:
+    """A decoder reads the labels, which distbench's loss keeps from it. False if it cannot be given them."""
+    given = (inputs.get(key) for key in ("decoder_input_ids", "decoder_inputs_embeds"))
+    if not is_encoder_decoder(model) or any(each is not None for each in given):
+        return True
+    if shift := getattr(model, "prepare_decoder_input_ids_from_labels", None):
+        inputs["decoder_input_ids"] = shift(labels=labels)
+    return shift is not None
 
 
 def _checking_batches(forward: Forward, workload: Workload) -> Forward:

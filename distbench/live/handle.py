@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from distbench.compile.compiler import Compiler
+from distbench.config.live_keys import LOSS_LEVERS
 from distbench.errors import BadInput
 from distbench.live.twin import unwrapped
 from distbench.workload.workload import Workload
@@ -18,7 +19,14 @@ class Handle:
     compiler: Compiler
     stock: nn.Module  # without weights, and as it was before any transform
     wrapper: nn.Module  # what the strategy's methods take
-    levers: list[str]
+    steps_in_backward: bool = False
+    took_own_loss: bool = False  # a loop that always wants the logits never does
+
+    @property
+    def levers(self) -> list[str]:
+        """Those that have acted."""
+        own = [each for each in self.workload.recipe.levers if self.took_own_loss or each not in LOSS_LEVERS]
+        return own + ["optimizer_in_backward"] * self.steps_in_backward
 
 
 def handle_of(model: nn.Module) -> Handle | None:

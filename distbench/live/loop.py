@@ -50,8 +50,7 @@ def optimizer_in_backward(model: nn.Module, optimizer: Optimizer) -> Iterator[No
     }
     if lack := next((need for need, met in needs.items() if not met), None):
         raise BadInput(f"optimizer_in_backward needs {lack}")
-    if "optimizer_in_backward" not in handle.levers:
-        handle.levers.append("optimizer_in_backward")
+    handle.steps_in_backward = True
     strategy.reshard(model)
     stepped = {weight for group in optimizer.param_groups for weight in group["params"]}
     weights = {

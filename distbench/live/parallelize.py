@@ -210,7 +210,7 @@ def _apply(model: Any, workload: Workload) -> Any:
         keep_triton_local()
     compiler = Compiler(config.compile, in_compiled_arm=True, any_length=True)
     wrapper = assemble(skeleton, layout, workload, compiler, probes_unused=False)
-    handle = vars(model)[HANDLE] = Handle(workload, compiler, stock, wrapper, [*workload.recipe.levers])
+    handle = vars(model)[HANDLE] = Handle(workload, compiler, stock, wrapper)
     returned = calls.take_any_call(model, handle, stock_forward)
     if isinstance(workload.strategy, FSDP2):
         saving.keep_stock_state(model, handle)

@@ -84,8 +84,9 @@ def tell_trainers(model: Any, handle: Handle) -> None:
     """Sets the private marks by which accelerate wraps nothing more, and transformers gathers to save."""
     vars(model)["_is_accelerate_prepared"] = True
     ranks = handle.workload.ranks
-    # A Trainer that accelerate has launched for FSDP saves and resumes a sharded model by itself.
-    is_expected = os.environ.get("ACCELERATE_USE_FSDP") == "true" and ranks.device.type != "cpu"
+    # A Trainer that is set up for FSDP saves and resumes a sharded model by itself, but not on a CPU. Both
+    # `accelerate launch` and TrainingArguments then set this variable.
+    is_expected = "FSDP_CPU_RAM_EFFICIENT_LOADING" in os.environ and ranks.device.type != "cpu"
     mark = "_is_distributed_loading_by_transformers"
     if (
         isinstance(handle.workload.strategy, FSDP2)

@@ -24,8 +24,9 @@ def find_outline(config: Config, hardware: Hardware, world_size: int) -> Outline
         found = _of_transformers(config, module, str(batches.kind), on_meta=not skeleton.notes)
     if batches.custom:
         return found
-    if batches.kind in (*TEXT_KINDS, "image_text_to_text"):  # the last runs on text alone
-        return replace(found, vocabulary=text_config(module.config).vocab_size)
+    if batches.kind in (*TEXT_KINDS, "image_text_to_text"):
+        vocabulary = text_config(module.config).vocab_size
+        return replace(found, vocabulary=vocabulary, leaves_out_images=batches.kind not in TEXT_KINDS)
     batch = batches.make(0, 0)
     tensors = {
         key: (list(value.shape), None if value.is_floating_point() else int(value.max()) + 1)

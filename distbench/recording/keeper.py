@@ -20,7 +20,7 @@ from distbench.views import metrics
 FIRST_PAUSE_S, LONGEST_PAUSE_S = 1.0, 30.0  # between two reports
 LAST_REPORTS_S = 30.0  # that rank 0 waits for the ranks that are still in their loop
 FIRST_REPORTS_S = 3.0  # and for those that have never reported, or after a failure
-_POLL_S = 0.25
+_POLL_S = 0.5
 _BUSY_SHARE = 0.002  # of the time, since this thread takes Python's lock from the training
 _CLAIM_S, _FAILING_S, _ENDING_S = 10.0, 10.0, 120.0
 _PRESENT, _STORED = "present", "stored"

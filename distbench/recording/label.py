@@ -13,7 +13,7 @@ from distbench.config.command_line import as_words, read_settings
 from distbench.config.compose import load_config
 from distbench.config.keys import is_among
 from distbench.config.schema import DEGREES
-from distbench.errors import BadInput
+from distbench.errors import BadInput, unknown
 from distbench.live.handle import Handle, handle_of
 from distbench.live.saving import digest
 from distbench.live.twin import stock_class, unwrapped, weightless_copy
@@ -26,6 +26,7 @@ from distbench.results.recorded import RECORDED, UNREAD
 from distbench.transforms.attention import implementation_of
 
 _KEYS = ("model", "size", "peak_tflops", "wandb")
+_WANDB_MODES = ("auto", "online", "offline", "disabled")
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
@@ -56,7 +57,11 @@ def first_config(keys: tuple[str, ...], model: nn.Module) -> dict[str, Any]:
             )
     named = "model" in settings
     stand_in = {} if named else {"model": "hf", "model.hub": RECORDED}
-    config = asdict(load_config(as_words(stand_in | settings)))
+    # A variable that wandb rejects is the job's own matter, and no reason to stop it.
+    config = asdict(load_config(as_words(stand_in | settings | {"wandb.mode": "disabled"})))
+    if (mode := settings.get("wandb.mode", "auto")) not in _WANDB_MODES:
+        raise unknown("wandb.mode", mode, _WANDB_MODES)
+    config["wandb"]["mode"] = mode
     if not named:
         base = _base(model)
         source = (
@@ -88,9 +93,10 @@ def read_label(
     found = find_sharding(handle.wrapper if handle else model, world_size)
     sharding = _with_degrees(found.sharding, handle) if handle else found.sharding
     precision, products = _precision(model, twin, found, autocast, is_traced)
+    products = None if _spans_devices(model) else products
     compilation = _compilation(model, handle, is_traced)
     checkpointing, share = _checkpointing(model, twin, handle)
-    levers = [*handle.levers] if handle else []
+    levers = handle.levers if handle else []
     settings = {
         "device": found.device.type,
         "precision": precision,
@@ -117,6 +123,12 @@ def read_label(
     structure = digest([(name, weight.shape) for name, weight in weights.items()])
     attention = implementation_of(unwrapped(model))
     return Label(settings, facts, sharding, found.device, products, compilation, attention, levers, structure)
+
+
+def _spans_devices(model: nn.Module) -> bool:
+    """One process with several GPUs has more than the peak of one."""
+    replicas = (len(part.device_ids) for part in model.modules() if isinstance(part, nn.DataParallel))
+    return max(replicas, default=1) > 1 or len({p.device for p in model.parameters() if p.is_cuda}) > 1
 
 
 def _with_degrees(sharding: Sharding, handle: Handle) -> Sharding:

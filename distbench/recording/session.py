@@ -155,6 +155,8 @@ class Session:
             self._own.peak_rate = self._try("the device's peak", own_rate, device, label.products)
         if device.type == "cuda":
             self._first.environment = self._first.environment | {"tf32": tf32_flags()}
+        if self._calls.count > len(self._batches) == 1 and isinstance(self._batches[0], list):
+            self._first.notes.append("a list of tensors counts as one batch; give micro-batches as dicts")
         if self._exchange.rank == 0:
             self._prices = self._try("FLOPs and MFU", self._find_prices)
         self._batches, self._calls.by_shape = [], {}

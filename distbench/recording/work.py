@@ -17,21 +17,24 @@ class Work:
     rows: int
     length: int  # 0 if nothing in it is a token
     others: int  # the elements of its other inputs, such as images, whose cost is not that of a token
-    counts: Tensor | None = None  # of real tokens and of their pairs in attention, unless all rows are full
+    lengths: Tensor | None = None  # the real tokens of each row, unless all are full
+    positions: Tensor | None = None  # their sum over the real tokens, if the batch has any
 
     def tokens_and_pairs(self) -> tuple[int, int]:
-        """On a GPU, only once the step has ended there."""
-        if self.counts is None:
-            return self.rows * self.length, self.rows * self.length**2
-        tokens, pairs = self.counts.tolist()
-        return tokens, min(pairs, self.rows * self.length**2)
+        """Pairs are of a query and a key in one example. On a GPU, ask only once the step has ended there."""
+        lengths = [self.length] * self.rows if self.lengths is None else self.lengths.tolist()
+        tokens, pairs = sum(lengths), sum([length * length for length in lengths])
+        if self.positions is None:
+            return tokens, pairs
+        # Packed examples count their positions anew, and the first n odd numbers add up to n squared.
+        return tokens, min(pairs, 2 * int(self.positions) + tokens)
 
 
 def micro_batches(batch: Any) -> list[Any]:
-    """A list of tensors is one batch, as a DataLoader makes it of (inputs, targets)."""
-    if isinstance(batch, list | tuple) and batch and not isinstance(batch[0], Tensor):
-        return list(batch)
-    return [batch]
+    """A list with tensors in it is one batch, as a DataLoader makes it of (inputs, targets)."""
+    if not isinstance(batch, list | tuple) or not batch or isinstance(batch[0], Tensor):
+        return [batch]
+    return [batch[0]] if any(isinstance(each, Tensor) for each in batch) else list(batch)
 
 
 def count(batch: Any) -> Work | None:
@@ -55,7 +58,7 @@ def count(batch: Any) -> Work | None:
     if grid is None:
         return Work(len(main), 0, others)
     return Work(
-        grid[0], grid[1], others, _real(tensors.get("attention_mask"), tensors.get("position_ids"), grid)
+        grid[0], grid[1], others, *_real(tensors.get("attention_mask"), tensors.get("position_ids"), grid)
     )
 
 
@@ -63,16 +66,11 @@ def _is_another_input(key: object, tensor: Tensor, grid: torch.Size | None) -> b
     return tensor.dim() > 1 and tensor.shape[:2] != grid and key not in ("attention_mask", "position_ids")
 
 
-def _real(mask: Tensor | None, positions: Tensor | None, grid: torch.Size) -> Tensor | None:
-    real = mask != 0 if mask is not None and mask.shape == grid else None
-    lengths = None if real is None else real.sum(1)
+def _real(mask: Tensor | None, positions: Tensor | None, grid: torch.Size) -> list[Tensor | None]:
+    mask = mask if mask is not None and mask.shape == grid else None
+    sums = [None if mask is None else mask.count_nonzero(1), None]
     if positions is not None and positions.shape == grid:
-        # Packed examples count their positions anew, and the first n odd numbers add up to n squared.
-        odd = 2 * positions + 1
-        tokens = positions.new_full((), grid.numel()) if lengths is None else lengths.sum()
-        counts = torch.stack([tokens, (odd if real is None else odd * real).sum()])
-    elif lengths is not None:
-        counts = torch.stack([lengths.sum(), lengths.square().sum()])
-    else:
-        return None
-    return counts.to("cpu", non_blocking=counts.is_cuda)
+        sums[1] = (positions if mask is None else positions * (mask != 0)).sum()
+    return [
+        each if each is None or each.is_cpu else each.to("cpu", non_blocking=each.is_cuda) for each in sums
+    ]

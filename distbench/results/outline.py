@@ -11,6 +11,7 @@ class Outline:
     config: dict[str, Any] = field(default_factory=dict)
     builds_on_meta: bool = False
     vocabulary: int | None = None  # if a batch is tokens that are their own labels
+    leaves_out_images: bool = False
     # Otherwise its shapes, each with the end of its range of whole numbers or None, and its other entries.
     tensors: dict[str, tuple[list[int], int | None]] = field(default_factory=dict)
     constants: dict[str, Any] = field(default_factory=dict)

@@ -197,26 +197,35 @@ def train_other_models(ranks, kind):
         if kind == "module":
             blocks = (nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2))
             return nn.Sequential(*blocks)
+        if kind == "bart":  # without its labels, it would feed its decoder the encoder's tokens
+            sizes = {
+                "d_model": 16,
+                "encoder_layers": 1,
+                "decoder_layers": 1,
+                "vocab_size": 256,
+                "dropout": 0.0,
+            }
+            return transformers.BartForConditionalGeneration(transformers.BartConfig(**sizes))
         import peft
 
         return peft.get_peft_model(stock_model(), peft.LoraConfig(target_modules=["q_proj", "down_proj"]))
 
-    plain, losses = build(), []
+    plain, losses, batch = build(), [], batch_of(0, 0) | {"labels": batch_of(1, 1)["labels"]}
     model = distbench.parallelize(build(), "device=cpu", "compile=none", "checkpointing=full", "recipe=tuned")
     for each in (model, plain):
         optimizer = torch.optim.AdamW([p for p in each.parameters() if p.requires_grad], lr=1e-2)
         for _ in range(5):
-            loss = each(torch.ones(2, 8)).square().mean() if kind == "module" else each(**batch_of(0, 0)).loss
+            loss = each(torch.ones(2, 8)).square().mean() if kind == "module" else each(**batch).loss
             loss.backward(), optimizer.step(), optimizer.zero_grad()
         losses.append(loss.item())
     return losses, handle_of(model).levers
 
 
-@pytest.mark.parametrize("kind", ["module", "peft"])
-def test_a_plain_module_and_a_model_of_peft_train(pair, kind):
+@pytest.mark.parametrize("kind", ["module", "peft", "bart"])
+def test_a_plain_module_a_model_of_peft_and_an_encoder_with_a_decoder_train(pair, kind):
     (own, plain), levers = pair.call(train_other_models, kind)[0]
     assert own == pytest.approx(plain, rel=1e-4)
-    assert ("chunked_loss" in levers) == (kind == "peft")
+    assert ("chunked_loss" in levers) == (kind != "module")
 
 
 def lose_little(ranks, keys):

@@ -42,6 +42,7 @@ class Pair:
         ({"input_ids": IDS[:1], "position_ids": torch.tensor([[0, 1, 2, 3, 0, 1]])}, (1, 6, 20)),
         ({"inputs_embeds": torch.ones(2, 6, 4)}, (2, 12, 72)),
         ([IDS, IDS], (2, 12, 72)),
+        (({"input_ids": IDS}, IDS), (2, 12, 72)),
         (IDS, (2, 12, 72)),
         (Pair(IDS), (2, 12, 72)),
         ([{"input_ids": IDS}, {"input_ids": IDS[:1]}], (3, 18, 108)),
