@@ -36,7 +36,7 @@ def padded_batch(rows: int, length: int) -> dict[str, torch.Tensor]:
 
 
 def in_a_step(ranks: Ranks, rounds: int, folder: str) -> str:
-    """Steps of one model take turns inside `step` and outside. The thread runs beside both, and is timed apart."""
+    """Steps of one model take turns inside `step` and outside. The thread beside both is timed apart."""
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=512, **SMALL))
     model = distbench.parallelize(model.train(), "device=cpu", "compile=none", "recipe=tuned")
     optimizer, batch = torch.optim.AdamW(model.parameters(), fused=True), padded_batch(2, 64)
@@ -59,7 +59,8 @@ def in_a_step(ranks: Ranks, rounds: int, folder: str) -> str:
         start, used = time.perf_counter(), time.clock_gettime(clock)
         recorded, plain = alternate(steps, rounds).values()
         share = (time.clock_gettime(clock) - used) / (time.perf_counter() - start)
-    return f"a step of {median_ms(plain):.1f} ms, recorded over plain: {ratios(recorded, plain)}; thread {share:.2%}"
+    over = ratios(recorded, plain)
+    return f"a step of {median_ms(plain):.1f} ms, recorded over plain: {over}; thread {share:.2%}"
 
 
 def over_many_steps(steps: int, folder: str) -> str:
@@ -95,7 +96,8 @@ def counting_at_70b() -> str:
         )
     batch, start = padded_batch(1, 8192), time.perf_counter()
     prices = find_prices(weightless_copy(model), Calls("cpu"), [batch], [count(batch)])
-    return f"counting a step of Llama 3 70B, once: {time.perf_counter() - start:.1f} s, {prices.token:.4g} FLOPs a token"
+    seconds = time.perf_counter() - start
+    return f"counting a step of Llama 3 70B, once: {seconds:.1f} s, {prices.token:.4g} FLOPs a token"
 
 
 def main() -> None:

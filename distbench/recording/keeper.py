@@ -53,7 +53,7 @@ class Keeper:
 
     def end(self, status: Status, failure: Failure | None) -> None:
         """Waits for the thread, but only so long."""
-        self._ending = status, failure
+        self._ending = self._ending or (status, failure)  # another rank may have failed already
         self._ended.set()
         self._thread.join(_FAILING_S if failure or self._exchange.rank else _ENDING_S)
 

@@ -137,9 +137,7 @@ def _with_degrees(sharding: Sharding, handle: Handle) -> Sharding:
     axes = workload.strategy.mesh.axes | workload.config.parallel.degrees
     return replace(
         sharding,
-        strategy=workload.strategy.label(handle.wrapper)[0]
-        if sharding.strategy == "fsdp" and REPLICATE in axes
-        else sharding.strategy,
+        strategy=workload.strategy.label(handle.wrapper)[0],
         axes=axes,
         mesh=sharding.mesh and [size for axis, size in axes.items() if axis != EXPERT],
         sequence_parallel=workload.split.sequence,

@@ -1,9 +1,15 @@
 """What only a CUDA machine can show. Run with: pytest -m gpu"""
 
+import time
+
 import pytest
 import torch
+from own_jobs import batch_of, stock_model, train_step
 from paths import CHECKOUT
 from ranks_pool import RanksPool
+
+import distbench
+from distbench.results import load_result
 
 pytestmark = [
     pytest.mark.gpu,
@@ -105,3 +111,23 @@ def test_a_result_describes_the_gpu(gpus):
     assert known["device_memory_bytes"] == torch.cuda.get_device_properties(0).total_memory
     assert {"driver", "cudnn"} <= known["versions"].keys() or torch.version.hip
     assert (result.attention_kernels, result.eager.alloc_retries) == (["math"], 0)
+
+
+def record_a_parallelized_loop(ranks, folder):
+    model = distbench.parallelize(stock_model(), "recipe=tuned", "checkpointing=selective")
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-2, fused=True), []
+    with distbench.record(model, "wandb.mode=disabled", output_dir=folder) as recorder:
+        for _ in range(10):
+            time.sleep(0.05)
+            batch = {key: value.to(ranks.device) for key, value in batch_of(0, ranks.rank).items()}
+            with recorder.step(batch):
+                losses.append(train_step(model, optimizer, batch))
+                time.sleep(0.1)
+    return losses
+
+
+def test_a_users_loop_is_timed_by_the_devices_events(gpus, tmp_path):
+    losses, result = gpus.call(record_a_parallelized_loop, tmp_path)[0], load_result(tmp_path)
+    assert losses[-1] < losses[0] - 1 and result.compiled.tokens_per_step == 28 * gpus.size
+    assert result.compiled.step_ms >= 99 and result.recording.data_wait_ms >= 49
+    assert 0 < result.compiled.peak_memory_bytes <= result.compiled.reserved_memory_bytes

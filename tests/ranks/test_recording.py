@@ -181,7 +181,7 @@ def test_a_step_is_its_slowest_ranks_and_waiting_for_data_is_apart(pair, tmp_pat
     pair.call(sleep_through_a_loop, tmp_path)
     result = load_result(tmp_path)
     arm, recording = result.eager, result.recording
-    assert len(arm.samples_ms) == 6 and 60 <= min(arm.samples_ms) and max(arm.samples_ms) < 500
+    assert len(arm.samples_ms) == 6 and min(arm.samples_ms) >= 60 and max(arm.samples_ms) < 500
     assert 30 <= recording.data_wait_ms < 100 and 0.2 < recording.data_wait_share < 0.8
     assert (arm.tokens_per_step, result.config["grad_accum"], recording.ranks) == (30, 2, 2)
 

@@ -108,8 +108,9 @@ def readers_folder(tmp_path, monkeypatch):
             (tmp_path / named[1]).write_text(block)
     shutil.copytree(CHECKOUT / "examples", tmp_path / "examples")
     shutil.copy(CHECKOUT / "examples" / "chat.jsonl", tmp_path)
-    (measured := tmp_path / "outputs" / "one-node").mkdir(parents=True)  # for --from
-    shutil.copy(CHECKOUT / "tests" / "fixtures" / "result_v1.json", measured / "result.json")
+    for name in ("one-node", "winner"):  # for --from
+        (measured := tmp_path / "outputs" / name).mkdir(parents=True)
+        shutil.copy(CHECKOUT / "tests" / "fixtures" / "result_v1.json", measured / "result.json")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))  # --config-dir adds to it
 

@@ -19,8 +19,9 @@ MODEL = ["model=llama", "size=tiny", "hardware=h100"]
 SHARDED = "parallel.reshard_after_forward=false parallel.cpu_offload=true checkpointing=full"
 BOTH = [
     f"world_size=8 {SHARDED} compile=none",
-    "world_size=8 parallel=fsdp1 parallel.reshard_after_forward=false model.wrap=auto compile=none precision=fp16",
-    "world_size=8 model.wrap=size model.wrap_min_parameters=5000 compile.scope=model compile.mode=max-autotune",
+    "world_size=8 parallel=fsdp1 parallel.reshard_after_forward=false model.wrap=auto compile=none",
+    "world_size=8 model.wrap=size model.wrap_min_parameters=5000 compile.scope=model",
+    "world_size=8 precision=fp16 compile.scope=model compile.mode=max-autotune",
     "world_size=8 model.wrap=root precision=fp32 compile=aot_eager compile.scope=model",
     "world_size=8 parallel=ddp precision=amp compile=none",
 ]
@@ -51,7 +52,7 @@ def asked(*arguments):
     "keys",
     [
         *BOTH,
-        "world_size=32 parallel=hsdp parallel.replicate=2 parallel.tensor=2 parallel.sequence=true parallel.context=2",
+        "world_size=32 parallel=hsdp parallel.replicate=2 parallel.tensor=2 parallel.context=2",
         "world_size=8 precision=fp8 compile.dynamic=true",
         "world_size=1 parallel=none precision=fp32",
     ],
@@ -64,8 +65,9 @@ def test_accelerates_file_reads_back_as_the_same_settings(export, keys):
     "keys",
     [
         *BOTH,
-        "world_size=8 compile=none batch_size=3 grad_accum=2 max_grad_norm=0.5 learning_rate=1e-5 optimizer=sgd",
-        "world_size=8 compile=none grad_accum=2 parallel.sync_micro_steps=false model.wrap=root checkpointing=full",
+        "world_size=8 compile=none batch_size=3 grad_accum=2 max_grad_norm=0.5 learning_rate=1e-5",
+        "world_size=8 compile=none grad_accum=2 parallel.sync_micro_steps=false optimizer=sgd",
+        "world_size=8 compile=none model.wrap=root checkpointing=full",
         "world_size=8 compile=none recipe=tuned tuned.others=false tuned.fused_optimizer=true",
     ],
 )

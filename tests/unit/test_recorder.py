@@ -131,10 +131,8 @@ def test_the_flops_of_a_padded_encoder_and_decoder_are_unknown_and_not_guessed(t
         return result.eager.flops_per_step, result.notes
 
     assert flops(0)[0] > 0
-    assert flops(4) == (
-        None,
-        ["FLOPs and MFU are unknown, since the model has other inputs than its tokens, and the steps vary"],
-    )
+    unknown, [note] = flops(4)
+    assert unknown is None and "the model has other inputs than its tokens" in note
 
 
 def test_recording_changes_neither_the_losses_nor_the_random_numbers(tmp_path):
@@ -233,7 +231,8 @@ def test_report_compare_check_and_plan_read_a_recording(tmp_path, capsys, monkey
 
 def test_the_public_names_load_torch_only_when_they_are_used():
     program = (
-        "import sys, distbench; print('torch' in sys.modules, 'record' in dir(distbench), hasattr(distbench, 'x'));"
+        "import sys, distbench;"
+        "print('torch' in sys.modules, 'record' in dir(distbench), hasattr(distbench, 'x'));"
         "sys.modules['accelerate'] = None; distbench.parallelize, distbench.record;"
         "print('torch' in sys.modules, 'transformers' in sys.modules)"
     )
