@@ -19,6 +19,7 @@ _WIDTH = 108
 _OF_MEASURING = (*(Role.BOOKKEEPING | Role.HARMLESS).keys, "routing", "compile.cache")
 _OF_THE_SCRIPT = ("model", "size", "data", "packing", "attention", "lora", "seq_len")
 _OF_THE_STEP = ("batch_size", "grad_accum", "optimizer", "learning_rate", "max_grad_norm")
+_IN_A_SCRIPT = ("steps", "seed", "output_dir", "wandb", "peak_tflops")
 Priced = tuple[Gap, Plan | BadInput]  # with the plan that is left without it
 
 
@@ -83,11 +84,7 @@ def on_the_rest(config: Config, plan: Plan, settings: Settings, target: str, nod
     parallel, said = config.parallel, [""]
     unused = {key: text for key, text in settings.items() if is_among(key, _OF_MEASURING)}
     if target == "python":
-        unused = {
-            k: v
-            for k, v in unused.items()
-            if not is_among(k, ("steps", "seed", "output_dir", "wandb", "peak_tflops"))
-        }
+        unused = {key: text for key, text in unused.items() if not is_among(key, _IN_A_SCRIPT)}
         if own := {key: text for key, text in settings.items() if key in ("data", "packing")}:
             said.append(f"The batches are random, so put your own in place of {_words(own)}.")
     else:

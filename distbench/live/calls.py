@@ -12,7 +12,9 @@ from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
 from torch.nn.parallel import DistributedDataParallel
 
 from distbench.compile.compiler import dynamo_settings
+from distbench.data.draws import text_config
 from distbench.errors import BadInput
+from distbench.live.evaluating import leave_no_trace
 from distbench.live.gradients import completing_gradients
 from distbench.live.handle import Handle
 from distbench.live.saving import digest
@@ -62,6 +64,8 @@ def take_any_call(model: Any, handle: Handle, stock: Forward) -> nn.Module:
     model.forward = wraps(stock)(forward)  # transformers reads the signature
     if hasattr(model, "generate"):
         _keep_generating(model, handle)
+    if workload.strategy.shards:
+        leave_no_trace(handle.wrapper, partial(workload.strategy.reshard, handle.wrapper))
     return model if isinstance(handle.wrapper, DistributedDataParallel) else handle.wrapper
 
 
@@ -83,18 +87,28 @@ def _compiled_if(trains: bool, handle: Handle) -> Iterator[None]:
         compiler.in_compiled_arm = before
 
 
+def _on_arguments(change: Callable[[Tensor], Tensor], args: Any, kwargs: Any) -> tuple[Any, dict[str, Any]]:
+    """A subclass of dict stays as it is, such as the output of an encoder that `generate` hands back."""
+
+    def changed(value: Any) -> Any:
+        return value if isinstance(value, dict) and type(value) is not dict else map_tensors(value, change)
+
+    return tuple(map(changed, args)), {key: changed(value) for key, value in kwargs.items()}
+
+
 def _as_in_a_step(forward: Forward, model: nn.Module, handle: Handle, stock: Forward) -> Forward:
     workload = handle.workload
     names = list(inspect.signature(stock).parameters)
     by_name = _has_own_loss(workload)
     settings = getattr(model, "config", None)
-    caches = "use_cache" in names or (hasattr(model, "get_base_model") and hasattr(settings, "use_cache"))
+    passes_it_on = workload.batches.kind == "causal_lm" or hasattr(model, "get_base_model")  # as peft does
+    caches = "use_cache" in names or (passes_it_on and hasattr(text_config(settings), "use_cache"))
 
     def placed(tensor: Tensor) -> Tensor:
         return cast(tensor.to(workload.device), workload.precision.weights)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_tensors((args, kwargs), placed)
+        args, kwargs = _on_arguments(placed, args, kwargs)
         if by_name:
             args, kwargs = (), dict(zip(names, args, strict=False)) | kwargs
         trains = torch.is_grad_enabled()
@@ -215,7 +229,7 @@ def _keep_generating(model: Any, handle: Handle) -> None:
     stock, workload = model.generate, handle.workload
 
     def generate(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = map_tensors((args, kwargs), partial(Tensor.to, device=workload.device))
+        args, kwargs = _on_arguments(partial(Tensor.to, device=workload.device), args, kwargs)
         with _compiled_if(False, handle), workload.precision.autocast(workload.device):
             return stock(*args, **kwargs)
 

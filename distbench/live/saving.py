@@ -2,18 +2,25 @@
 
 import hashlib
 import os
+from datetime import timedelta
+from functools import wraps
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
+from distbench.errors import BadInput
 from distbench.live.handle import Handle
 from distbench.models.cuts import Cut, cuts_of, part_shape, take
 from distbench.parallel.expert import UNIT
 from distbench.parallel.fsdp import FSDP2
 from distbench.parallel.mesh import Mesh
+from distbench.runtime.ranks import Ranks
+
+_ARRIVAL_S = 120  # within which all ranks must have come to save
 
 
 def digest(value: object) -> str:
@@ -70,6 +77,29 @@ def keep_stock_state(model: nn.Module, handle: Handle) -> None:
 
     model.register_state_dict_post_hook(on_saving)
     model.register_load_state_dict_pre_hook(on_loading)
+    if hasattr(model, "save_pretrained"):
+        _gather_to_save(model, strategy.ranks)
+
+
+def _gather_to_save(model: Any, ranks: Ranks) -> None:
+    stock = model.save_pretrained
+
+    @wraps(stock)
+    def save_pretrained(*args: Any, state_dict: Any = None, **kwargs: Any) -> None:
+        if state_dict is not None:
+            return stock(*args, state_dict=state_dict, **kwargs)
+        try:
+            dist.monitored_barrier(ranks.control, timedelta(seconds=_ARRIVAL_S))
+        except RuntimeError as error:
+            raise BadInput("all ranks must call save_pretrained, unless you give it a state_dict") from error
+        only_adapters = hasattr(type(model), "get_base_model")  # as peft saves them
+        whole = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=only_adapters)
+        state_dict = get_model_state_dict(model, options=whole)
+        if ranks.rank == 0:
+            stock(*args, state_dict=state_dict, **kwargs)
+        return ranks.barrier()
+
+    model.save_pretrained = save_pretrained
 
 
 def _joined(part: Tensor, cuts: tuple[Cut, ...], mesh: Mesh) -> Tensor:
@@ -81,7 +111,7 @@ def _joined(part: Tensor, cuts: tuple[Cut, ...], mesh: Mesh) -> Tensor:
 
 
 def tell_trainers(model: Any, handle: Handle) -> None:
-    """Sets the private marks by which accelerate wraps nothing more, and transformers gathers to save."""
+    """Sets the private marks by which accelerate wraps nothing more, and the Trainer saves on all ranks."""
     vars(model)["_is_accelerate_prepared"] = True
     ranks = handle.workload.ranks
     # A Trainer that is set up for FSDP saves and resumes a sharded model by itself, but not on a CPU. Both
@@ -97,4 +127,6 @@ def tell_trainers(model: Any, handle: Handle) -> None:
         from transformers.distributed import DistributedConfig
 
         vars(model)[mark] = True
-        model.config.distributed_config = DistributedConfig(fsdp_size=ranks.world_size)
+        # The Trainer reads it. With the real sizes, transformers would gather even a state dict that it is
+        # given, and so hang a job in which rank 0 saves alone.
+        model.config.distributed_config = DistributedConfig()

@@ -26,7 +26,7 @@ _WRAPPERS = {
     "ActivationWrapper": "_checkpoint_wrapped_module",
 }
 _PATCHES = re.compile(
-    r"^(forward|generate|_orig_mod|_compiled_call_impl|_flat_param)$|hooks_installed|_distbench"
+    r"^(forward|generate|save_pretrained|_orig_mod|_compiled_call_impl|_flat_param)$|hooks_installed|_distbench"
 )
 
 

@@ -3,17 +3,21 @@
 import random
 import re
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 import transformers
 from own_jobs import batch_of, stock_model, train_step
+from ranks_pool import RanksPool
 from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
+from torch.distributed.tensor import DTensor
 
 import distbench
 from distbench.errors import BadInput
+from distbench.live import saving
 from distbench.live.handle import handle_of
 
 STEPS, MICRO_STEPS, MOST_NORM = 12, 2, 0.5
@@ -37,6 +41,8 @@ def largest_gap(first, second):
 def train_beside_the_plain_model(ranks, name, keys):
     plain = stock_model(name)
     model = distbench.parallelize(stock_model(name, seed=ranks.rank), "device=cpu", *keys)
+    with torch.inference_mode():  # before the optimizer is made, which must still get the shards
+        model(**batch_of(0, 0))
     (dp_rank, dp_size), optimizers = distbench.data_rank(model), [sgd(model), sgd(plain)]
     found = {"start": largest_gap(whole_state(model), plain.state_dict()), "losses": [], "norms": []}
     for step in range(STEPS):
@@ -129,10 +135,15 @@ def save_and_resume(ranks, name, keys, folder):
     second.load_state_dict(state)
     gaps = [largest_gap(whole_state(second), stock_model(name).state_dict())]
     second.load_state_dict(stock_model(name, 2).state_dict())
-    second.save_pretrained(f"{folder}/whole")
+    second.save_pretrained(f"{folder}/together")
+    state = whole_state(second)
+    if ranks.rank == 0:
+        second.save_pretrained(f"{folder}/alone", state_dict=state)
     ranks.barrier()
-    loaded = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/whole")
-    return [*gaps, largest_gap(loaded.state_dict(), stock_model(name, 2).state_dict())]
+    for way in ("together", "alone"):
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(f"{folder}/{way}")
+        gaps.append(largest_gap(loaded.state_dict(), stock_model(name, 2).state_dict()))
+    return gaps
 
 
 @pytest.mark.parametrize(
@@ -140,7 +151,20 @@ def save_and_resume(ranks, name, keys, folder):
     [("tied", ["parallel.tensor=2"]), ("mixtral", ["parallel.expert=2"]), ("three_experts", [])],
 )
 def test_a_checkpoint_keeps_every_ranks_part(pair, tmp_path, name, keys):
-    assert pair.call(save_and_resume, name, keys, str(tmp_path)) == [[0, 0], [0, 0]]
+    assert pair.call(save_and_resume, name, keys, str(tmp_path)) == [[0, 0, 0]] * 2
+
+
+def save_on_rank_0_alone(ranks, folder):
+    model = distbench.parallelize(stock_model(), "device=cpu", "compile=none")
+    if ranks.rank == 0:
+        with mock.patch.object(saving, "_ARRIVAL_S", 0.2), pytest.raises(BadInput) as caught:
+            model.save_pretrained(folder)
+        return str(caught.value)
+
+
+def test_a_rank_that_saves_alone_is_told_so_and_does_not_hang(tmp_path):
+    with RanksPool(2) as pool:  # whose group is of no use afterwards
+        assert pool.call(save_on_rank_0_alone, tmp_path)[0].startswith("all ranks must call save_pretrained")
 
 
 def step_in_backward(ranks):
@@ -176,6 +200,7 @@ def from_meta_and_generate(ranks):
     random.seed(5), torch.manual_seed(5)
     prompt = {"input_ids": batch_of(0, 0)["input_ids"], "max_new_tokens": 6, "min_new_tokens": 6}
     same_text = model.generate(**prompt).equal(plain.generate(**prompt))
+    same_text &= all(isinstance(weight, DTensor) for weight in model.parameters())
     graphs = []
     for length in (16, 20, 24, 28):
         model(**batch_of(0, 0, length)).loss.backward()
@@ -218,6 +243,9 @@ def train_other_models(ranks, kind):
             loss = each(torch.ones(2, 8)).square().mean() if kind == "module" else each(**batch).loss
             loss.backward(), optimizer.step(), optimizer.zero_grad()
         losses.append(loss.item())
+    if kind != "module":
+        prompt = {"input_ids": batch["input_ids"], "max_new_tokens": 3, "min_new_tokens": 3}
+        assert model.generate(**prompt).equal(plain.generate(**prompt))
     return losses, handle_of(model).levers
 
 

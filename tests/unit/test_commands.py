@@ -18,6 +18,7 @@ LINES = {
     "plan": "model=toy world_size=8 hardware=h100 --config-dir=.",
     "probe": "nodes=2 gpus_per_node=8 name=ours output_dir=out --sbatch=--nice",
     "tune": "model=toy nodes=2 gpus_per_node=8 hardware=h100 output_dir=out --config-dir=.",
+    "export": "model=toy world_size=8 hardware=h100 --to python --config-dir=.",
     "models": "--json",
     "check": "absent --expected new.csv --update",
     "compare": "absent too --across model --noise 2",
