@@ -12,7 +12,7 @@ from distbench.common.meter import counting
 from distbench.common.secrets import redact
 from distbench.config.command_line import ConfigFiles, Settings, keys_parser
 from distbench.config.compose import choices
-from distbench.config.degrees import divisors, rows_a_rank
+from distbench.config.degrees import largest_divisor, rows_a_rank
 from distbench.config.grid import expand, take_global_batch, whole_number
 from distbench.config.rules import parse_config
 from distbench.config.schema import Config
@@ -131,7 +131,7 @@ def answer(question: Question) -> Plan | BadInput:
 def _with_global_batch(config: Config, global_batch: int, world_size: int, keeps_batch: bool) -> Config:
     """A batch size that the user did not give is only an upper limit."""
     each = rows_a_rank(global_batch, math.ceil(world_size / config.parallel.ranks_a_batch))
-    rows = max(size for size in divisors(each) if size <= config.rows) if config.trains else each
+    rows = largest_divisor(each, config.rows) if config.trains else each
     if keeps_batch and rows != config.rows:
         asked = f"global_batch_size={global_batch}"
         raise BadInput(f"batch_size={config.rows} does not make up the {each} sequence(s) a rank of {asked}")

@@ -14,6 +14,10 @@ def divisors(number: int) -> list[int]:
     return sorted({*small, *(number // each for each in small)})
 
 
+def largest_divisor(number: int, most: int) -> int:
+    return max(each for each in divisors(number) if each <= most)
+
+
 def check_divides(axis: str, degree: int, counts: Mapping[str, int]) -> None:
     """Raises BadInput unless the degree divides each count. Its key says what it is, as "the 8 heads"."""
     if what := next((what for what, count in counts.items() if count % degree), None):

@@ -155,6 +155,13 @@ def _without(values: dict[str, Any], keys: set[str], prefix: str = "") -> dict[s
     return kept
 
 
+def set_keys(config: dict[str, Any], values: dict[str, Any]) -> None:
+    """`values` are by dotted keys."""
+    for key, value in values.items():
+        group, _, name = key.rpartition(".")
+        (config[group] if group else config)[name] = value
+
+
 def short_key(key: str) -> str:
     return key.removesuffix(".name").removeprefix("versions.").removeprefix("variables.")
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from distbench.config.keys import set_keys
 from distbench.config.live_keys import LOOP_LEVERS, LOSS_LEVERS
 from distbench.config.rules import parse_config
 from distbench.config.schema import Config, TunedConfig
@@ -39,9 +40,7 @@ def find_gaps(config: Config, levers: list[str], world_size: int, target: str) -
 
 def _changed(config: Config, changes: dict[str, Any]) -> Config:
     values = asdict(config)
-    for key, value in changes.items():
-        group, _, name = key.rpartition(".")
-        (values[group] if group else values)[name] = value
+    set_keys(values, changes)
     return parse_config(values)
 
 

@@ -6,6 +6,7 @@ from functools import reduce
 
 import numpy as np
 
+from distbench.config.keys import set_keys
 from distbench.measure.peak import peak_of
 from distbench.recording.exchange import Report
 from distbench.recording.flops import Prices
@@ -55,9 +56,7 @@ def _add_label(result: Result, label: Label, reports: dict[int, Report]) -> None
     config, world_size = result.config, label.sharding.world_size
     micro_batches, rows, length = np.max([report.shape for report in reports.values()], axis=0).tolist()
     shape = {"grad_accum": micro_batches or 1, "batch_size": rows or None, "seq_len": length or None}
-    for key, value in (label.settings | shape).items():
-        group, _, name = key.rpartition(".")
-        (config[group] if group else config)[name] = value
+    set_keys(config, label.settings | shape)
     result.model = replace(label.facts, token_unit="input token that is not padding" if length else None)
     held = max(report.local_parameters for report in reports.values())
     result.sharding = replace(label.sharding, local_parameters=held)

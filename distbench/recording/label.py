@@ -3,7 +3,7 @@
 import sys
 from collections import Counter
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import torch
 from torch import nn
@@ -12,7 +12,7 @@ from distbench.compile import found as compiled
 from distbench.config.command_line import as_words, read_settings
 from distbench.config.compose import load_config
 from distbench.config.keys import is_among
-from distbench.config.schema import DEGREES
+from distbench.config.schema import DEGREES, WandbConfig
 from distbench.errors import BadInput, unknown
 from distbench.live.handle import Handle, handle_of
 from distbench.live.saving import digest
@@ -26,7 +26,7 @@ from distbench.results.recorded import RECORDED, UNREAD
 from distbench.transforms.attention import implementation_of
 
 _KEYS = ("model", "size", "peak_tflops", "wandb")
-_WANDB_MODES = ("auto", "online", "offline", "disabled")
+_WANDB_MODES = get_args(get_type_hints(WandbConfig)["mode"])
 _NAMES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 

@@ -33,9 +33,9 @@ class Goal:
 
     def export(self, candidate: Candidate) -> str | None:
         """It names what `auto` came to, since it may be run on another machine."""
-        words, config = self._words(candidate), candidate.plan.config
         if not self.exports:
             return None
+        words, config = self._words(candidate), candidate.plan.config
         found = {"precision": config["precision"]} | ({"device": "cpu"} if config["device"] == "cpu" else {})
         words += [word for word in as_words(found) if word not in words]
         return shlex.join(

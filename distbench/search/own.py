@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
+from typing import Any
 
 from distbench.config.command_line import ConfigFiles, Settings, as_words
-from distbench.config.degrees import divisors, rows_a_rank
+from distbench.config.degrees import largest_divisor, rows_a_rank
 from distbench.config.keys import Role, is_among, short_key
 from distbench.errors import BadInput
 from distbench.results.origin import Origin
@@ -50,7 +51,7 @@ def own_request(
         if not (global_batch and request.config.trains and request.world_size):
             return request
         each = rows_a_rank(global_batch, request.world_size // request.config.parallel.ranks_a_batch or 1)
-        rows = max(size for size in divisors(each) if size <= request.config.rows)
+        rows = largest_divisor(each, request.config.rows)
         return read_request(
             settings | {"batch_size": str(rows), "grad_accum": str(each // rows)}, files, origin
         )
@@ -74,7 +75,7 @@ def plan_own(
     """As a candidate, whose settings undo whatever `fixed` has and the user's job has not."""
     if not isinstance(own, Request):
         return own
-    values = {short_key(key): show(value) for key, value in flatten(asdict(own.config)).items()}
+    values = _as_settings(asdict(own.config))
     differing = [key for key in (*own.settings, *fixed) if own.settings.get(key) != fixed.get(key)]
     keys = [*(key for key in _SPELLED_OUT if key in like.settings), *differing]
     settings = {key: own.settings.get(key) or values[key] for key in keys if key in values}
@@ -83,6 +84,10 @@ def plan_own(
         return Candidate(settings, planner.plan(settings, own.world_size or world_size))
     except BadInput as error:
         return error
+
+
+def _as_settings(config: dict[str, Any]) -> Settings:
+    return {short_key(key): show(value) for key, value in flatten(config).items()}
 
 
 def with_own_row(
@@ -146,12 +151,12 @@ def _sentence(row: Placing, gain: float | None, changes: Settings, measured: boo
 
 def _doubts(own: Candidate, origin: Origin) -> list[str]:
     """Where the row may not be the user's job."""
-    config = own.plan.config
-    values = {short_key(key): show(value) for key, value in flatten(config).items()}
-    stated = {"checkpointing": "none", "parallel.reshard_after_forward": "true"} | origin.settings
-    typed = [f"{key}={values[key]}" for key, text in stated.items() if values.get(key, text) != text]
     if origin.results:
         return ["Your row is the run's settings with the keys that you typed."]
+    config = own.plan.config
+    values = _as_settings(config)
+    stated = {"checkpointing": "none", "parallel.reshard_after_forward": "true"} | origin.settings
+    typed = [f"{key}={values[key]}" for key, text in stated.items() if values.get(key, text) != text]
     told = f"batch_size={config['batch_size']} grad_accum={config['grad_accum']} seq_len={config['seq_len']}"
     notes = [f"Your row is distbench's own loop with the file's settings and {' '.join([told, *typed])}."]
     if config["device"] == "cpu" and config["parallel"]["name"] not in ("ddp", "none"):

@@ -37,9 +37,6 @@ class Section:
         self._left = {str(key).removeprefix(prefix): value for key, value in (values or {}).items()}
         self._known: set[str] = set()
 
-    def __bool__(self) -> bool:
-        return bool(self._left)
-
     def name(self, key: str) -> str:
         return self._spelled.get(key, self._prefix + key)
 
@@ -90,7 +87,7 @@ class Section:
 
     def rest(self, idle: Collection[str] | None = None) -> list[str]:
         """The names of what is left. One that is not among `idle` is refused, if those are given."""
-        for key in self._left if idle is not None else ():
+        for key in self._left:
             if idle is not None and key not in idle:
                 known = [self._prefix + each for each in (*idle, *self._known)]
                 where = f"setting in {self._title}" if self._title else "setting"
